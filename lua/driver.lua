@@ -1,0 +1,172 @@
+-- Runs one batch of decisions, in order.
+--
+-- KEYS: for each decision, for each of its rules: the counter's key, then the lockout's key if the
+--   rule has a `lockout`.
+-- ARGV[1]: a JSON object. Times are in milliseconds since the Unix epoch.
+--   time      the time to use; Redis's own if absent
+--   floor     the latest time that the client has seen
+--   from, to  the times for which the window numbers in KEYS are right
+--   grace     how long a key outlives its use
+--   tasks     a list of {action, rules}; the other files say which fields of a rule they read
+--   runs      triples of a task's number, how many callers ask as one, and how many such decisions
+--             follow each other in KEYS
+-- Reply: the time, then for each decision either an error's text or, for `charge` and `peek`, each
+--   rule's usage from before the decision; 0 for other actions. From that usage the client works
+--   out each caller's remainder and retry time. If the time is outside `from` and `to`, the reply
+--   is the time alone and nothing was touched.
+--
+-- An algorithm is a table of functions of (key, rule, ...):
+--   read                    returns the state, whose `used` is the usage in whole units
+--   spend(state, amount)    adds to the usage and sets the key's expiry
+--   lifetime(state)         how long the key must live
+--   report(state, missing)  returns its part of the reply; a denied caller lacks `missing` units
+--   refund(state)           takes `rule.cost` off the charge made at `rule.at`
+--   take(callers, renew)    optional: a whole one-rule decision in fewer commands
+
+-- A longer step back is taken as a clock being put right, not as time to sit out.
+local MAX_STEP_BACK = 60000
+-- Debt stops here, which keeps every sum exact.
+local MAX_USAGE = 2e12
+-- So many of a batch's counters have their expiry renewed even when `take` sees no need.
+local RENEWED = 16
+
+local plan = cjson.decode(ARGV[1])
+local time = plan.time
+if not time then
+  local clock = redis.call('TIME')
+  time = clock[1] * 1000 + math.floor(clock[2] / 1000)
+end
+local now = plan.floor - time <= MAX_STEP_BACK and math.max(time, plan.floor) or time
+if now < plan.from or now >= plan.to then
+  return { time }
+end
+
+local reply, length = { time }, 1
+
+local function push(first, ...)
+  if first ~= nil then
+    length = length + 1
+    reply[length] = first
+    return push(...)
+  end
+end
+
+local function spend(key, rule, state, amount)
+  rule.module.spend(key, rule, state, amount)
+  if rule.lockout and state.used + amount >= rule.capacity then
+    import('lockout').start(state.lockout, rule)
+  end
+end
+
+-- The state of the rule whose keys start at KEYS[at].
+local function read(at, rule)
+  local state = rule.module.read(KEYS[at], rule)
+  state.lockout = rule.lockout and import('lockout').read(KEYS[at + 1], rule)
+  return state
+end
+
+-- How many of `callers` the rule has room for.
+local function fitting(rule, state, callers)
+  local room = rule.capacity - state.used
+  if room < rule.cost or (state.lockout and state.lockout.ends > now) then
+    return 0
+  end
+  return rule.cost == 0 and callers or math.min(callers, math.floor(room / rule.cost))
+end
+
+-- Every rule is read before any is written, so a denial or an error spends nothing.
+local function decide(task, first, callers)
+  local states, granted = {}, task.action == 'charge' and callers or 0
+  for index, rule in ipairs(task.rules) do
+    if rule.shadow then
+      local is_read, state = pcall(read, first + rule.offset, rule)
+      states[index] = is_read and state
+    else
+      states[index] = read(first + rule.offset, rule)
+      granted = math.min(granted, fitting(rule, states[index], callers))
+    end
+  end
+  for index, rule in ipairs(task.rules) do
+    local key, state = KEYS[first + rule.offset], states[index]
+    if state then
+      local amount = math.min(granted, fitting(rule, state, callers)) * rule.cost
+      if amount > 0 then
+        spend(key, rule, state, amount)
+      elseif task.action == 'charge' and redis.call('PTTL', key) == -1 then
+        redis.call('PEXPIRE', key, rule.module.lifetime(key, rule, state))
+      end
+      local is_short = amount < callers * rule.cost or rule.cost == 0
+      local missing = state.used + amount + rule.cost - rule.capacity
+      missing = is_short and rule.cost <= rule.capacity and math.max(missing, 0) or 0
+      push(rule.module.report(key, rule, state, missing))
+      push(state.lockout and state.lockout.ends)
+    else
+      push(false)
+    end
+  end
+end
+
+local function adjust(task, at)
+  local action, rule, key = task.action, task.rules[1], KEYS[at]
+  if action == 'reset' then
+    redis.call('UNLINK', key, KEYS[at + task.width - 1])
+  elseif action == 'block' then
+    local lockout = import('lockout')
+    lockout.block(lockout.read(KEYS[at + 1], rule), rule)
+  else
+    local state = read(at, rule)
+    if action == 'refund' then
+      rule.module.refund(key, rule, state)
+      if state.lockout then
+        import('lockout').lift(state.lockout, rule)
+      end
+    elseif state.used < MAX_USAGE then
+      spend(key, rule, state, math.min(rule.cost, MAX_USAGE - state.used))
+    end
+  end
+  push(0)
+end
+
+local function take(task, at, callers)
+  local rule = task.rules[1]
+  local used = rule.module.take(KEYS[at], rule, callers, at <= RENEWED)
+  length = length + 1
+  reply[length] = used
+end
+
+for _, task in ipairs(plan.tasks) do
+  task.width = 0
+  for _, rule in ipairs(task.rules) do
+    rule.module, rule.offset = import(rule.algorithm), task.width
+    rule.now, rule.grace = now, plan.grace + now - time
+    -- What is stamped later than this was stored before a clock was put right.
+    rule.horizon = now + math.max(MAX_STEP_BACK, rule.period)
+    task.width = task.width + (rule.lockout and 2 or 1)
+  end
+  local first = task.rules[1]
+  if task.action == 'charge' and task.width == 1 and first.module.take and not first.shadow
+    and first.cost > 0 and first.cost <= first.capacity then
+    task.run = take
+  else
+    task.run = (task.action == 'charge' or task.action == 'peek') and decide or adjust
+  end
+end
+
+local at, runs = 1, plan.runs
+for index = 1, #runs, 3 do
+  local task, callers = plan.tasks[runs[index]], runs[index + 1]
+  local run, width = task.run, task.width
+  for _ = 1, runs[index + 2] do
+    local start = length
+    local is_done, failure = pcall(run, task, at, callers)
+    if not is_done then
+      for stale = start + 1, length do
+        reply[stale] = nil
+      end
+      length = start
+      push(type(failure) == 'table' and failure.err or tostring(failure))
+    end
+    at = at + width
+  end
+end
+return reply

@@ -1,0 +1,57 @@
+-- At most the count in each aligned window.
+--
+-- Rule: capacity, cost, and `ends`, the end of the window that the key names.
+-- Stored: the usage, as an integer, in a key that ends in the window's number.
+-- Reply: the usage.
+
+local call = redis.call
+local window = {}
+
+function window.read(key)
+  return { used = import('stored').read(key, '^(%d+)$') or 0 }
+end
+
+function window.lifetime(_, rule)
+  return rule.ends - rule.now + rule.grace
+end
+
+function window.spend(key, rule, state, amount)
+  call('SET', key, state.used + amount, 'PX', window.lifetime(key, rule))
+end
+
+function window.report(_, _, state)
+  return state.used
+end
+
+-- The key is that of the charge's own window, so a later window gains nothing.
+function window.refund(key, rule, state)
+  if state.used > 0 then
+    call('DECRBY', key, math.min(rule.cost, state.used))
+  end
+end
+
+-- Adds first and takes back what does not fit, so that an allowed check is one command.
+function window.take(key, rule, callers, renew)
+  if not rule.expiry then
+    -- Redis formats a number anew for every command, and slowly.
+    rule.expiry = string.format('%d', window.lifetime(key, rule))
+    rule.amounts = {}
+  end
+  local wanted = callers * rule.cost
+  local amount = rule.amounts[callers]
+  if not amount then
+    amount = string.format('%d', wanted)
+    rule.amounts[callers] = amount
+  end
+
+  local used = call('INCRBY', key, amount) - wanted
+  if used + wanted > rule.capacity then
+    local granted = math.max(0, math.floor((rule.capacity - used) / rule.cost))
+    call('SET', key, used + granted * rule.cost, 'PX', rule.expiry)
+  elseif used == 0 or renew then
+    call('PEXPIRE', key, rule.expiry)
+  end
+  return used
+end
+
+return window

@@ -1,0 +1,112 @@
+use std::{fmt, hash::BuildHasher};
+
+use smallvec::SmallVec;
+
+use crate::{Algorithm, Error, Key, Rule, Rules, rule::HASHER};
+
+/// The checks of one decision. Most have one, which needs no allocation.
+pub(crate) type Checks = SmallVec<[Check; 1]>;
+
+/// One rule, one key and a cost: a part of a decision.
+///
+/// ```
+/// use tower_redis_rate_limit::{Check, Quota, RateLimiter, Rule};
+///
+/// # #[tokio::main] async fn main() -> Result<(), tower_redis_rate_limit::Error> {
+/// let limiter = RateLimiter::connect("memory://").await?;
+/// let per_user = Rule::new("user", Quota::per_second(10));
+/// let per_org = Rule::new("org-tokens", Quota::per_minute(100_000));
+///
+/// let decision = limiter
+///     .check_all([Check::new(&per_user, "alice"), Check::new(&per_org, "acme").with_cost(750)])
+///     .await?;
+/// assert_eq!(decision.outcomes()[1].remaining(), 99_250);
+/// # Ok(()) }
+/// ```
+#[derive(Clone, PartialEq, Eq)]
+pub struct Check {
+    /// Equal for checks of one counter, whatever their cost or count.
+    pub(crate) counter_hash: u64,
+    pub(crate) rule: Rule,
+    pub(crate) key: Key,
+    pub(crate) cost: u64,
+    /// The longest that the caller will wait in a leaky bucket.
+    pub(crate) patience_ms: u64,
+    /// Names the slot that a concurrency check takes.
+    pub(crate) slot: u64,
+}
+
+impl Check {
+    /// A check of `key` against `rule`, at a cost of 1.
+    pub fn new(rule: impl Into<Rule>, key: impl Into<Key>) -> Self {
+        let (rule, key) = (rule.into(), key.into());
+        let counter_hash = HASHER.hash_one((rule.counter_hash(), &key));
+        Self { counter_hash, rule, key, cost: 1, patience_ms: u64::MAX, slot: 0 }
+    }
+
+    /// Sets how much of the quota the check spends.
+    ///
+    /// A cost of 0 spends nothing, and passes unless the caller is in debt, locked out or blocked.
+    #[must_use]
+    pub fn with_cost(self, cost: u64) -> Self {
+        Self { cost, ..self }
+    }
+
+    /// The rule that is checked.
+    pub fn rule(&self) -> &Rule {
+        &self.rule
+    }
+
+    /// Who is checked.
+    pub fn key(&self) -> &Key {
+        &self.key
+    }
+
+    /// How much of the quota the check spends.
+    pub fn cost(&self) -> u64 {
+        self.cost
+    }
+
+    pub(crate) fn takes_slot(&self) -> bool {
+        self.rule.quota().algorithm() == Algorithm::Concurrency
+    }
+
+    pub(crate) fn shares_counter(&self, other: &Self) -> bool {
+        self.counter_hash == other.counter_hash
+            && self.rule.counter() == other.rule.counter()
+            && self.key == other.key
+    }
+}
+
+impl fmt::Debug for Check {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Check")
+            .field("rule", &self.rule.name())
+            .field("key", &self.key)
+            .field("cost", &self.cost)
+            .finish()
+    }
+}
+
+/// Makes `checks` one decision's worth. Checks of one counter become one check, with their costs
+/// added, under the tighter rule.
+pub(crate) fn combine(checks: impl IntoIterator<Item = Check>) -> Result<Checks, Error> {
+    let mut checks = checks.into_iter();
+    let mut combined = Checks::new();
+    let mut count = 0;
+    for check in checks.by_ref().take(Rules::MAX) {
+        count += 1;
+        let Some(twin) = combined.iter_mut().find(|twin| twin.shares_counter(&check)) else {
+            combined.push(check);
+            continue;
+        };
+        twin.cost = twin.cost.saturating_add(check.cost);
+        if check.rule.quota().capacity() < twin.rule.quota().capacity() {
+            twin.rule = check.rule;
+        }
+    }
+    if checks.next().is_some() {
+        count += 1 + checks.size_hint().0.min(usize::MAX / 2);
+    }
+    Rules::check_count(count).map(|()| combined)
+}

@@ -1,0 +1,117 @@
+//! Quotas and rules in an application's own configuration, through serde.
+
+use std::{fmt, time::Duration};
+
+use serde::{
+    Deserialize, Deserializer, Serialize, Serializer,
+    de::{self, MapAccess, Visitor, value::MapAccessDeserializer},
+};
+
+use crate::{Error, Quota, Rule, Rules, quota::parse_span};
+
+/// A quota is its text, such as `"100/minute"`.
+impl Serialize for Quota {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// A quota is its text, such as `"100/minute"`.
+impl<'de> Deserialize<'de> for Quota {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct RuleTable {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    quota: Quota,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lockout: Option<String>,
+    #[serde(default)]
+    blockable: bool,
+    #[serde(default)]
+    leased: bool,
+    #[serde(default)]
+    shadow: bool,
+}
+
+impl RuleTable {
+    fn into_rule(self) -> Result<Rule, Error> {
+        let mut rule =
+            self.name.map_or_else(|| self.quota.into(), |name| Rule::new(name, self.quota));
+        if let Some(lockout) = self.lockout {
+            rule =
+                rule.with_lockout(parse_span(&lockout).map_err(|error| error.about("lockout"))?)?;
+        }
+        if self.blockable {
+            rule = rule.blockable()?;
+        }
+        if self.leased {
+            rule = rule.leased()?;
+        }
+        Ok(if self.shadow { rule.shadow() } else { rule })
+    }
+}
+
+/// A rule is written as a table.
+impl Serialize for Rule {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let lockout = self.lockout_ms().filter(|ms| *ms > 0).map(Duration::from_millis);
+        RuleTable {
+            name: self.is_named().then(|| self.name().to_owned()),
+            quota: self.quota(),
+            lockout: lockout.map(|span| format!("{}ms", span.as_millis())),
+            blockable: self.lockout_ms() == Some(0),
+            leased: self.is_leased(),
+            shadow: self.is_shadow(),
+        }
+        .serialize(serializer)
+    }
+}
+
+/// A rule is a quota's text, or a table of `quota` and any of `name`, `lockout` (such as `"15m"`),
+/// `blockable`, `leased` and `shadow`.
+impl<'de> Deserialize<'de> for Rule {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(RuleVisitor)
+    }
+}
+
+// An untagged enum would do, but its errors do not say what was wrong.
+struct RuleVisitor;
+
+impl<'de> Visitor<'de> for RuleVisitor {
+    type Value = Rule;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a quota such as \"100/minute\", or a table with a name and a quota")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Rule, E> {
+        text.parse::<Quota>().map(Rule::from).map_err(E::custom)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Rule, A::Error> {
+        RuleTable::deserialize(MapAccessDeserializer::new(map))?
+            .into_rule()
+            .map_err(de::Error::custom)
+    }
+}
+
+/// Rules are a list.
+impl Serialize for Rules {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.iter())
+    }
+}
+
+/// Rules are a list of 1 to 16.
+impl<'de> Deserialize<'de> for Rules {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Vec::<Rule>::deserialize(deserializer)?.try_into().map_err(de::Error::custom)
+    }
+}

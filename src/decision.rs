@@ -1,0 +1,153 @@
+use std::{
+    any::Any,
+    fmt,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU16, Ordering},
+    },
+    time::Duration,
+};
+
+use crate::{
+    Error, Outcome,
+    outcome::{Fit, Outcomes},
+};
+
+/// What a refused caller is told to wait: about how soon a returning Redis is noticed.
+const REFUSED_RETRY_MS: u64 = 1_000;
+
+/// The answer to a check. Owned, `Send` and cheap to clone.
+///
+/// Behind the layer, handlers and interceptors find it in the request's extensions; with stacked
+/// layers it is the innermost one's. It is also the handle for
+/// [`refund`](crate::RateLimiter::refund) and [`settle`](crate::RateLimiter::settle). Dropping it
+/// keeps the charge, and gives back any [concurrency slot](crate::Quota::concurrent).
+///
+/// With the `axum` feature, a handler can return a denied decision as its response.
+///
+/// ```
+/// use tower_redis_rate_limit::{RateLimiter, Rule};
+///
+/// # #[tokio::main] async fn main() -> Result<(), tower_redis_rate_limit::Error> {
+/// let limiter = RateLimiter::connect("memory://").await?;
+/// let rule = Rule::new("export", "1/hour sliding-log".parse()?);
+///
+/// assert!(limiter.check(&rule, "alice").await?.is_allowed());
+/// let second = limiter.check(&rule, "alice").await?;
+/// assert!(!second.is_allowed());
+/// assert!(second.retry_after().is_some());
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+#[must_use = "a check limits nothing unless its decision is read"]
+pub struct Decision(Arc<Inner>);
+
+struct Inner {
+    outcomes: Outcomes,
+    fit: Fit,
+    source: Source,
+    cause: Option<Error>,
+    /// A bit for each outcome that has been refunded or settled.
+    settled: AtomicU16,
+    /// Dropped with the last clone.
+    guard: OnceLock<Box<dyn Any + Send + Sync>>,
+}
+
+/// Who gave a [`Decision`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Source {
+    /// The limiter's store: Redis, or memory for `memory://`.
+    Store,
+    /// Redis failed, so this instance applied the rules to its own counters.
+    OutageLocal,
+    /// Redis failed, and the outage policy allows everything.
+    OutageAllow,
+    /// Redis failed, and the outage policy refuses everything.
+    OutageRefuse,
+}
+
+impl Decision {
+    pub(crate) fn new(outcomes: Outcomes, source: Source, cause: Option<Error>) -> Self {
+        let enforced = outcomes.iter().filter(|outcome| outcome.is_enforced());
+        let fit = match source {
+            Source::OutageRefuse => Fit::AfterMs(REFUSED_RETRY_MS),
+            _ => enforced.map(|outcome| outcome.fit).max().unwrap_or(Fit::Now),
+        };
+        let (settled, guard) = Default::default();
+        Self(Arc::new(Inner { outcomes, fit, source, cause, settled, guard }))
+    }
+
+    /// Whether the request may go ahead.
+    pub fn is_allowed(&self) -> bool {
+        self.0.fit == Fit::Now
+    }
+
+    /// How long until the same check would pass every rule, if nobody else spends meanwhile.
+    ///
+    /// `None` if it was allowed, or if it [can never fit](Self::can_never_fit).
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.0.fit.wait()
+    }
+
+    /// Whether waiting cannot help, because a cost is over its rule's limit or a count is 0.
+    pub fn can_never_fit(&self) -> bool {
+        self.0.fit == Fit::Never
+    }
+
+    /// How long an allowed request must wait for its place in a leaky bucket. Zero otherwise.
+    ///
+    /// The layer and [`acquire`](crate::RateLimiter::acquire) have already waited this long.
+    pub fn delay(&self) -> Duration {
+        let enforced = self.outcomes().iter().filter(|outcome| outcome.is_enforced());
+        Duration::from_millis(enforced.map(|outcome| outcome.delay_ms).max().unwrap_or(0))
+    }
+
+    /// How each rule stands, in the order of the checks.
+    ///
+    /// A rule that nothing could count is left out: every rule when an outage policy allows or
+    /// refuses outright, and a shadow rule whose counter could not be read.
+    pub fn outcomes(&self) -> &[Outcome] {
+        &self.0.outcomes
+    }
+
+    /// Whether the store or the outage policy decided.
+    pub fn source(&self) -> Source {
+        self.0.source
+    }
+
+    /// Why the outage policy decided, if it did.
+    pub fn cause(&self) -> Option<&Error> {
+        self.0.cause.as_ref()
+    }
+
+    /// Claims the one right to refund or settle the outcome at `index`.
+    pub(crate) fn claim(&self, index: usize) -> bool {
+        self.0.settled.fetch_or(1 << index, Ordering::Relaxed) & (1 << index) == 0
+    }
+
+    /// Keeps `guard` until the last clone is dropped.
+    pub(crate) fn attach(&self, guard: impl Any + Send + Sync) {
+        self.0.guard.get_or_init(|| Box::new(guard));
+    }
+
+    pub(crate) fn guard<T: Any>(&self) -> Option<&T> {
+        self.0.guard.get()?.downcast_ref()
+    }
+
+    pub(crate) fn holds_slot(&self) -> bool {
+        self.0.guard.get().is_some()
+    }
+}
+
+impl fmt::Debug for Decision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Decision")
+            .field("is_allowed", &self.is_allowed())
+            .field("retry_after", &self.retry_after())
+            .field("source", &self.source())
+            .field("cause", &self.cause())
+            .field("outcomes", &self.outcomes())
+            .finish()
+    }
+}

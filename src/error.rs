@@ -1,0 +1,72 @@
+use std::{fmt, sync::Arc};
+
+/// Something that went wrong, with the value at fault and what to do about it.
+///
+/// The message never holds a password or a secret key.
+///
+/// ```
+/// use tower_redis_rate_limit::{ErrorKind, Quota};
+///
+/// let error = "100/month".parse::<Quota>().unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::InvalidInput);
+/// assert!(error.to_string().contains("30d"));
+/// ```
+#[derive(Clone)]
+pub struct Error {
+    kind: ErrorKind,
+    message: Arc<str>,
+}
+
+/// What sort of [`Error`] it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A quota, rule, URL or setting is malformed or past a limit.
+    InvalidInput,
+    /// Redis could not be reached, or the connection broke.
+    Connection,
+    /// Redis refused the password, or its ACL forbids a command or key.
+    Authentication,
+    /// Redis did not answer before the deadline.
+    Timeout,
+    /// Too many checks are already waiting for Redis.
+    Overloaded,
+    /// Redis answered with an error, such as `OOM`, `READONLY` or `WRONGTYPE`.
+    Redis,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        let message = message.to_string().into();
+        Self { kind, message }
+    }
+
+    pub(crate) fn invalid(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    /// The same error, said to be about `subject`.
+    pub(crate) fn about(&self, subject: impl fmt::Display) -> Self {
+        Self::new(self.kind, format_args!("{subject}: {self}"))
+    }
+
+    /// What sort of error this is.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+// `main` and `unwrap` print errors with `Debug`, so it reads as a sentence too.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.kind, self.message)
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,34 @@
+use http::request::Parts;
+
+use super::KeyExtractor;
+use crate::{Key, Rejection};
+
+/// The extractor that [`KeyExtractor::and`] makes.
+#[derive(Clone, Copy, Debug)]
+pub struct And<A, B>(pub(super) A, pub(super) B);
+
+impl<A: KeyExtractor, B: KeyExtractor> KeyExtractor for And<A, B> {
+    fn extract(&self, request: &Parts) -> Result<Key, Rejection> {
+        Ok(self.0.extract(request)?.and(self.1.extract(request)?))
+    }
+}
+
+/// The extractor that [`KeyExtractor::or`] makes.
+#[derive(Clone, Copy, Debug)]
+pub struct Or<A, B>(pub(super) A, pub(super) B);
+
+impl<A: KeyExtractor, B: KeyExtractor> KeyExtractor for Or<A, B> {
+    fn extract(&self, request: &Parts) -> Result<Key, Rejection> {
+        self.0.extract(request).or_else(|_| self.1.extract(request))
+    }
+}
+
+/// The extractor that [`KeyExtractor::within`] makes.
+#[derive(Clone, Copy, Debug)]
+pub struct Within<A, B>(pub(super) A, pub(super) B);
+
+impl<A: KeyExtractor, B: KeyExtractor> KeyExtractor for Within<A, B> {
+    fn extract(&self, request: &Parts) -> Result<Key, Rejection> {
+        Ok(self.0.extract(request)?.within(self.1.extract(request)?))
+    }
+}

@@ -1,0 +1,88 @@
+use http::{HeaderName, StatusCode, header::AUTHORIZATION, request::Parts};
+
+use super::KeyExtractor;
+use crate::{Error, Key, Rejection};
+
+/// Keys by a header's value, such as an API key. The value is hashed, so it shows in no Redis key
+/// or log.
+///
+/// A client can send any value, and each new one has a fresh quota. Authenticate before this layer,
+/// or limit by address as well.
+///
+/// ```
+/// use tower_redis_rate_limit::key::Header;
+///
+/// let key = Header::new("x-api-key")?;
+/// assert!(!key.key_of("sk-12345").to_string().contains("12345"));
+/// # Ok::<(), tower_redis_rate_limit::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Header(HeaderName);
+
+impl Header {
+    /// Keys by the header called `name`, in any case.
+    ///
+    /// # Errors
+    ///
+    /// If `name` is not a header's name.
+    pub fn new(name: impl AsRef<str>) -> Result<Self, Error> {
+        parse_name(name.as_ref()).map(Self)
+    }
+
+    /// The key of a request that sends `value`, to peek at or reset.
+    pub fn key_of(&self, value: impl AsRef<[u8]>) -> Key {
+        Key::hashed("h", &[self.0.as_str().as_bytes(), b":", value.as_ref()])
+    }
+}
+
+impl KeyExtractor for Header {
+    fn extract(&self, request: &Parts) -> Result<Key, Rejection> {
+        value(request, &self.0).map(|value| self.key_of(value))
+    }
+}
+
+/// Keys by the token in `Authorization: Bearer …`, hashed. As with [`Header`], it does not check
+/// that the token is valid.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct BearerToken;
+
+impl BearerToken {
+    /// The key of a request that sends `token`, to peek at or reset.
+    pub fn key_of(&self, token: impl AsRef<[u8]>) -> Key {
+        Key::hashed("b", &[token.as_ref()])
+    }
+}
+
+impl KeyExtractor for BearerToken {
+    fn extract(&self, request: &Parts) -> Result<Key, Rejection> {
+        let value = value(request, &AUTHORIZATION)?;
+        match value.iter().position(u8::is_ascii_whitespace).map(|at| value.split_at(at)) {
+            Some((scheme, token)) if scheme.eq_ignore_ascii_case(b"bearer") => {
+                Ok(self.key_of(token.trim_ascii()))
+            }
+            _ => Err(Rejection::new(
+                StatusCode::BAD_REQUEST,
+                "the authorization header has no bearer token",
+            )),
+        }
+    }
+}
+
+/// Two different values are refused, or a client could authenticate by one and be counted by the
+/// other.
+fn value<'a>(request: &'a Parts, name: &HeaderName) -> Result<&'a [u8], Rejection> {
+    let mut values =
+        request.headers.get_all(name).into_iter().map(|value| value.as_bytes().trim_ascii());
+    let fault = match values.next() {
+        None | Some([]) => "is missing",
+        Some(first) if values.all(|other| other == first) => return Ok(first),
+        Some(_) => "is given more than once",
+    };
+    Err(Rejection::new(StatusCode::BAD_REQUEST, format!("the {name} header {fault}")))
+}
+
+pub(super) fn parse_name(name: &str) -> Result<HeaderName, Error> {
+    name.trim().parse().map_err(|_| {
+        Error::invalid(format_args!("{name:?} is not a header's name; write one such as x-api-key"))
+    })
+}

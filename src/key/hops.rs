@@ -1,0 +1,59 @@
+//! Reads forwarding headers from the right, so that what a client wrote on the left, however
+//! broken, has no bearing on how the proxies' entries are read.
+
+use std::net::IpAddr;
+
+/// The entries of one header line, nearest hop first; `None` for one that names no address.
+pub(super) fn from_right(line: &[u8], is_rfc_7239: bool) -> impl Iterator<Item = Option<IpAddr>> {
+    let read = if is_rfc_7239 { forwarded_for } else { node };
+    split_from_right(line, b',', is_rfc_7239).map(read)
+}
+
+/// The non-empty members of a list, trimmed, last first.
+fn split_from_right(list: &[u8], separator: u8, has_quotes: bool) -> impl Iterator<Item = &[u8]> {
+    let mut rest = Some(list);
+    let members = std::iter::from_fn(move || {
+        let list = rest?;
+        let mut is_quoted = false;
+        let cut = (0..list.len()).rev().find(|&at| {
+            is_quoted ^= has_quotes && list[at] == b'"' && !is_escaped(&list[..at]);
+            list[at] == separator && !is_quoted
+        });
+        rest = cut.map(|at| &list[..at]);
+        Some(&list[cut.map_or(0, |at| at + 1)..])
+    });
+    members.map(<[u8]>::trim_ascii).filter(|member| !member.is_empty())
+}
+
+fn is_escaped(before: &[u8]) -> bool {
+    before.iter().rev().take_while(|byte| **byte == b'\\').count() % 2 == 1
+}
+
+/// The address in an element's `for` parameter, which may stand only once.
+fn forwarded_for(element: &[u8]) -> Option<IpAddr> {
+    let mut values = split_from_right(element, b';', true).filter_map(|pair| {
+        let (name, value) = pair.split_at(pair.iter().position(|byte| *byte == b'=')?);
+        name.trim_ascii().eq_ignore_ascii_case(b"for").then(|| value[1..].trim_ascii())
+    });
+    values.next().filter(|_| values.next().is_none()).and_then(node)
+}
+
+/// An address, with or without quotes, brackets, a port and a zone.
+fn node(text: &[u8]) -> Option<IpAddr> {
+    let text = str::from_utf8(text).ok()?;
+    let text = text.strip_prefix('"').and_then(|text| text.strip_suffix('"')).unwrap_or(text);
+    let (host, port) = match text.strip_prefix('[') {
+        Some(bracketed) => bracketed.split_once(']')?,
+        None if text.matches(':').count() == 1 => text.split_at(text.find(':')?),
+        None => (text, ""),
+    };
+    // RFC 7239 allows an obfuscated port, such as `_a1`.
+    let is_port = |port: &str| port.parse::<u16>().is_ok() || port.starts_with('_');
+    if !port.is_empty() && !port.strip_prefix(':').is_some_and(is_port) {
+        return None;
+    }
+    match host.split_once('%') {
+        Some((host, _zone)) => host.parse().ok().map(IpAddr::V6),
+        None => host.parse().ok(),
+    }
+}

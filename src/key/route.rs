@@ -1,0 +1,68 @@
+use http::{Method, request::Parts};
+
+use super::KeyExtractor;
+use crate::{Key, Rejection, protocol::Protocol};
+
+/// Keys by axum's route template, so `/users/1` and `/users/2` are one, or by the gRPC method.
+///
+/// With axum, add the layer to the `Router`, not around it. Requests that match no route share one
+/// key.
+///
+/// ```
+/// use tower_redis_rate_limit::key::{KeyExtractor, PeerIp, Route};
+///
+/// let each_caller_on_each_route = PeerIp::new().and(Route);
+/// ```
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Route;
+
+impl Route {
+    /// The key of a template such as `/users/{id}`, or a method such as `/demo.Greeter/Greet`.
+    pub fn key_of(&self, route: &str) -> Key {
+        Key::of_kind("r", route.as_bytes())
+    }
+}
+
+impl KeyExtractor for Route {
+    fn extract(&self, request: &Parts) -> Result<Key, Rejection> {
+        let route = match (template(request), grpc_method(request)) {
+            // tonic routes a whole service by one template. On any other route, a client must not
+            // get a counter for each path by claiming to speak gRPC.
+            (Some(template), Some((service, path)))
+                if template.strip_suffix("/{*rest}") == Some(service) =>
+            {
+                path
+            }
+            (Some(template), _) => template,
+            (None, Some((_, path))) => path,
+            (None, None) => {
+                return Err(Rejection::internal(
+                    "the request has no matched route. Add the rate limit layer with \
+                     `Router::layer` or `Router::route_layer`, and keep the `axum` feature on",
+                ));
+            }
+        };
+        Ok(self.key_of(route))
+    }
+}
+
+/// The matched template, or the empty one inside a router that matched nothing.
+#[cfg(feature = "axum")]
+fn template(request: &Parts) -> Option<&str> {
+    use axum::extract::{MatchedPath, OriginalUri};
+    let matched = request.extensions.get().map(MatchedPath::as_str);
+    matched.or_else(|| request.extensions.get::<OriginalUri>().map(|_| ""))
+}
+
+#[cfg(not(feature = "axum"))]
+fn template(_: &Parts) -> Option<&str> {
+    None
+}
+
+/// The `/service` and the `/service/method` of a gRPC call.
+fn grpc_method(request: &Parts) -> Option<(&str, &str)> {
+    let path = request.uri.path();
+    let is_call =
+        request.method == Method::POST && Protocol::of(&request.headers) != Protocol::Http;
+    is_call.then(|| (path.rsplit_once('/').map_or("", |(service, _)| service), path))
+}

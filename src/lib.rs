@@ -1,0 +1,83 @@
+//! One exact rate limit across every instance of a Tower service, kept in Redis.
+//!
+//! ```no_run
+//! use std::net::SocketAddr;
+//!
+//! use axum::{Router, routing::get};
+//! use tower_redis_rate_limit::bb8_redis::{RedisConnectionManager, bb8};
+//! use tower_redis_rate_limit::{Quota, RedisRateLimitLayer, key::PeerIp};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let pool = bb8::Pool::builder().build(RedisConnectionManager::new("redis://localhost")?).await?;
+//! let app = Router::new()
+//!     .route("/", get(async || "hello"))
+//!     .layer(RedisRateLimitLayer::new(pool, Quota::per_second(5), PeerIp::new()));
+//!
+//! let listener = tokio::net::TcpListener::bind("127.0.0.1:3000").await?;
+//! axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await?;
+//! # Ok(()) }
+//! ```
+//!
+//! | To say | Use |
+//! |---|---|
+//! | How much | [`Quota`], with its [`Algorithm`]; a [`Rule`] is a named quota |
+//! | Who | An extractor from [`key`], or a [`Key`] |
+//! | Limit a service, HTTP or gRPC | [`RedisRateLimitLayer`] |
+//! | Limit anything else | [`RateLimiter`], which answers with a [`Decision`] |
+//! | Where counts live, and what happens when Redis fails | [`Store`], [`OutagePolicy`] |
+//!
+//! The manual is the `docs` folder of the crate's source.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `axum` (default) | axum's peer address and route as keys; a [`Decision`] as a response |
+//! | `tonic` | tonic's peer address; `RetryInfo` and `QuotaFailure`; the layer around one service |
+//! | `tls` | `rediss` URLs, through rustls |
+//! | `serde` | [`Quota`], [`Rule`] and [`Rules`] in configuration |
+//! | `metrics` | Decisions, latency, batch size, errors and breaker state, through `metrics` |
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
+#![warn(missing_docs)]
+#![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::unreachable)]
+
+mod caller;
+mod check;
+mod clock;
+#[cfg(feature = "serde")]
+mod config;
+mod decision;
+mod error;
+mod escape;
+pub mod key;
+mod limiter;
+mod middleware;
+mod outcome;
+mod protocol;
+mod quota;
+mod rejection;
+mod rule;
+mod rules;
+mod store;
+mod telemetry;
+
+// The crates whose types are in this one's signatures.
+pub use {bb8_redis, bytes, http, http_body, redis};
+
+pub use crate::{
+    caller::Key,
+    check::Check,
+    clock::{TestClock, TimeSource},
+    decision::{Decision, Source},
+    error::{Error, ErrorKind},
+    limiter::{OutagePolicy, RateLimiter, RateLimiterBuilder, Store},
+    middleware::{
+        HeaderStyle, Plan, RedisRateLimit, RedisRateLimitLayer, ResponseBody, ResponseFuture,
+    },
+    outcome::Outcome,
+    quota::{Algorithm, Quota},
+    rejection::Rejection,
+    rule::Rule,
+    rules::Rules,
+};

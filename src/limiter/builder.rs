@@ -1,0 +1,209 @@
+use std::{fmt, num::NonZeroUsize, sync::Arc, time::Duration};
+
+use bb8_redis::bb8::{ManageConnection, Pool};
+use redis::{RedisError, aio::MultiplexedConnection};
+
+use super::{
+    Backend, Core, OutagePolicy, RateLimiter, Store, denials::Denials, leases::Leases,
+    lines::Lines, outage::Fallback,
+};
+use crate::{
+    Error, TestClock, TimeSource,
+    clock::Clock,
+    store::{
+        memory::Memory,
+        redis::{GRACE_MS, Redis, Settings, Target, Tls},
+    },
+};
+
+const MAX_PREFIX: usize = 128;
+const MAX_TIMEOUT: Duration = Duration::from_secs(3_600);
+/// Redis expires keys in real time, which runs on while a test clock stands still.
+const TEST_GRACE_MS: u64 = 3_600_000;
+
+/// The settings of a [`RateLimiter`].
+///
+/// ```no_run
+/// use std::time::Duration;
+/// use tower_redis_rate_limit::{OutagePolicy, RateLimiter};
+///
+/// # #[tokio::main] async fn main() -> Result<(), tower_redis_rate_limit::Error> {
+/// let limiter = RateLimiter::builder()
+///     .prefix("shop")
+///     .timeout(Duration::from_millis(100))
+///     .on_outage(OutagePolicy::refuse())
+///     .connect("redis://localhost")
+///     .await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct RateLimiterBuilder {
+    prefix: String,
+    timeout: Duration,
+    outage: OutagePolicy,
+    max_queue: usize,
+    max_local_keys: usize,
+    remember_denials: bool,
+    time_source: TimeSource,
+    test_clock: Option<TestClock>,
+    tls: Tls,
+}
+
+impl RateLimiterBuilder {
+    pub(super) fn new() -> Self {
+        Self {
+            prefix: "rl".to_owned(),
+            timeout: Duration::from_millis(250),
+            outage: OutagePolicy::default(),
+            max_queue: 32_768,
+            max_local_keys: 100_000,
+            remember_denials: true,
+            time_source: TimeSource::default(),
+            test_clock: None,
+            tls: Tls::default(),
+        }
+    }
+
+    /// Starts every Redis key, to keep applications on one Redis apart. The default is `rl`. It
+    /// has 1 to 128 bytes, and no braces.
+    pub fn prefix(self, prefix: impl Into<String>) -> Self {
+        Self { prefix: prefix.into(), ..self }
+    }
+
+    /// The deadline for a decision: queueing, connecting and the reply together. The default is
+    /// 250 ms, and the range is 1 ms to an hour.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// What a check gets when Redis fails it. The default is [`OutagePolicy::local`].
+    pub fn on_outage(self, policy: OutagePolicy) -> Self {
+        Self { outage: policy, ..self }
+    }
+
+    /// How many checks may wait for one Redis server; any more get the outage policy at once. The
+    /// default is 32,768.
+    pub fn max_queue(self, checks: usize) -> Self {
+        Self { max_queue: checks, ..self }
+    }
+
+    /// How many counters `memory://`, or local limiting in an outage, keeps. Past that, the one
+    /// checked longest ago is forgotten. The default is 100,000.
+    pub fn max_local_keys(self, keys: usize) -> Self {
+        Self { max_local_keys: keys, ..self }
+    }
+
+    /// Whether a denial is repeated from memory until its retry time, for a second at most. This
+    /// keeps a flood off Redis, and is the default. A refund or reset on another instance then
+    /// takes up to that second to show here.
+    pub fn remember_denials(self, remember: bool) -> Self {
+        Self { remember_denials: remember, ..self }
+    }
+
+    /// Whose clock the limits run on. The default is Redis's.
+    pub fn time_source(self, source: TimeSource) -> Self {
+        Self { time_source: source, ..self }
+    }
+
+    /// Makes `clock` this instance's clock. It drives `memory://`; to drive Redis with it too, also
+    /// choose [`TimeSource::Instance`].
+    pub fn test_clock(self, clock: &TestClock) -> Self {
+        Self { test_clock: Some(clock.clone()), ..self }
+    }
+
+    /// A private CA, a client certificate or both, for a `rediss` URL. The default is to trust the
+    /// system's roots.
+    #[cfg(feature = "tls")]
+    pub fn tls_certificates(self, certificates: redis::TlsCertificates) -> Self {
+        Self { tls: Tls(Some(certificates)), ..self }
+    }
+
+    /// Builds the limiter, and makes sure that it can run its script.
+    ///
+    /// # Errors
+    ///
+    /// If the URL or a setting is invalid, or with the cause if Redis cannot be used: the address,
+    /// the certificate, the password or the ACL.
+    pub async fn connect(self, store: impl Into<Store>) -> Result<RateLimiter, Error> {
+        let limiter = self.connect_lazy(store)?;
+        if let Backend::Redis(redis) = &limiter.0.backend {
+            redis.verify().await?;
+        }
+        Ok(limiter)
+    }
+
+    /// Builds the limiter with no I/O, so that an application can start while Redis is down. It
+    /// connects on the first check; until it can, the outage policy applies and the cause is logged.
+    ///
+    /// # Errors
+    ///
+    /// If the URL or a setting is invalid.
+    pub fn connect_lazy(self, store: impl Into<Store>) -> Result<RateLimiter, Error> {
+        self.validate()?;
+        let target = store.into().into_target(&self.tls)?;
+        Ok(self.build(target))
+    }
+
+    fn validate(&self) -> Result<(), Error> {
+        let Self { prefix, timeout, .. } = self;
+        let fault = if !(1..=MAX_PREFIX).contains(&prefix.len()) {
+            format!("the prefix has 1 to {MAX_PREFIX} bytes, not {}", prefix.len())
+        } else if prefix.contains(['{', '}']) {
+            format!("the prefix {prefix:?} has a brace, which would misplace keys on a Cluster")
+        } else if !(Duration::from_millis(1)..=MAX_TIMEOUT).contains(timeout) {
+            format!("the timeout is from 1ms to an hour, not {timeout:?}")
+        } else if self.max_queue == 0 || self.max_local_keys == 0 {
+            "max_queue and max_local_keys are at least 1, not 0".to_owned()
+        } else {
+            return self.outage.validate();
+        };
+        Err(Error::invalid(fault))
+    }
+
+    fn build(self, target: Option<Target>) -> RateLimiter {
+        let Self { prefix, timeout, max_queue, time_source, .. } = self;
+        let (clock, grace_ms) = match (self.test_clock, time_source) {
+            (Some(clock), TimeSource::Instance) => (Clock::Test(clock), TEST_GRACE_MS),
+            (Some(clock), TimeSource::Redis) => (Clock::Test(clock), GRACE_MS),
+            (None, TimeSource::Instance) => (Clock::System, GRACE_MS),
+            (None, TimeSource::Redis) => (Clock::steady(), GRACE_MS),
+        };
+        let max_keys = NonZeroUsize::new(self.max_local_keys).unwrap_or(NonZeroUsize::MIN);
+        let settings =
+            Settings { prefix, timeout, max_queue, grace_ms, clock: clock.clone(), time_source };
+        let backend = match target {
+            Some(target) => Backend::Redis(Redis::new(target, settings)),
+            None => Backend::Memory(Memory::new(clock.clone(), max_keys, 1)),
+        };
+        RateLimiter(Arc::new(Core {
+            backend,
+            fallback: Fallback::new(self.outage, clock.clone(), max_keys),
+            denials: Denials::new(self.remember_denials),
+            leases: Leases::default(),
+            lines: Lines::default(),
+            clock,
+            timeout,
+        }))
+    }
+}
+
+/// A limiter with the default settings, made with no I/O.
+impl<M> From<Pool<M>> for RateLimiter
+where
+    M: ManageConnection<Connection = MultiplexedConnection, Error = RedisError>,
+{
+    fn from(pool: Pool<M>) -> Self {
+        RateLimiterBuilder::new().build(Some(Target::pool(pool)))
+    }
+}
+
+impl fmt::Debug for RateLimiterBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RateLimiterBuilder")
+            .field("prefix", &self.prefix)
+            .field("timeout", &self.timeout)
+            .field("outage", &self.outage)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,264 @@
+//! The engine: [`RateLimiter`] and what stands between it and its store. No HTTP.
+
+mod adjusting;
+mod builder;
+mod deciding;
+mod denials;
+mod in_turn;
+mod leases;
+mod lines;
+mod outage;
+mod slots;
+mod store;
+mod table;
+mod waiting;
+
+use std::{fmt, sync::Arc, time::Duration};
+
+pub(crate) use self::deciding::Deciding;
+pub use self::{builder::RateLimiterBuilder, outage::OutagePolicy, store::Store};
+use self::{denials::Denials, leases::Leases, lines::Lines, outage::Fallback, slots::Slots};
+use crate::{
+    Check, Decision, Error, Key, Outcome, Rule, Source,
+    check::combine,
+    clock::Clock,
+    quota::span_ms,
+    store::{Action, memory::Memory, redis::Redis},
+    telemetry,
+};
+
+/// Decides whether a caller has quota left. A cheap handle: clones share one connection, one queue
+/// and one set of outage counters.
+///
+/// When Redis fails, a check is not an error: it gets the [`OutagePolicy`], and its
+/// [`Decision::source`] says so. Dropping a check's future is safe at any point, though a check
+/// that has already been sent is still charged. It needs a tokio runtime with timers on.
+///
+/// ```
+/// use tower_redis_rate_limit::{RateLimiter, Rule};
+///
+/// # #[tokio::main] async fn main() -> Result<(), tower_redis_rate_limit::Error> {
+/// let limiter = RateLimiter::connect("memory://").await?; // or "redis://:secret@localhost"
+/// let rule = Rule::new("login", "5/minute sliding-log".parse()?);
+///
+/// let decision = limiter.check(&rule, "alice").await?;
+/// assert!(decision.is_allowed());
+/// assert_eq!(decision.outcomes()[0].remaining(), 4);
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct RateLimiter(Arc<Core>);
+
+struct Core {
+    backend: Backend,
+    fallback: Fallback,
+    denials: Denials,
+    leases: Leases,
+    lines: Lines,
+    clock: Clock,
+    timeout: Duration,
+}
+
+enum Backend {
+    Memory(Memory),
+    Redis(Redis),
+}
+
+impl RateLimiter {
+    /// The default settings, to change before connecting.
+    pub fn builder() -> RateLimiterBuilder {
+        RateLimiterBuilder::new()
+    }
+
+    /// Connects to a URL, pool or client, with the default settings. [`Store`] lists the URLs.
+    ///
+    /// # Errors
+    ///
+    /// As [`RateLimiterBuilder::connect`].
+    pub async fn connect(store: impl Into<Store>) -> Result<Self, Error> {
+        Self::builder().connect(store).await
+    }
+
+    /// As [`connect`](Self::connect), but with no I/O, for an application that must start while
+    /// Redis is down.
+    ///
+    /// # Errors
+    ///
+    /// If the URL is invalid.
+    pub fn connect_lazy(store: impl Into<Store>) -> Result<Self, Error> {
+        Self::builder().connect_lazy(store)
+    }
+
+    /// Spends 1 of `key`'s quota, if there is room.
+    ///
+    /// Under a leaky bucket, wait for [`Decision::delay`] before going ahead, or call
+    /// [`acquire`](Self::acquire), which does.
+    ///
+    /// # Errors
+    ///
+    /// Only as [`check_all`](Self::check_all).
+    pub async fn check(
+        &self,
+        rule: impl Into<Rule>,
+        key: impl Into<Key>,
+    ) -> Result<Decision, Error> {
+        self.check_all([Check::new(rule, key)]).await
+    }
+
+    /// Decides several checks together, each with its own rule, key and cost: all are charged or
+    /// none is. Two checks of one counter count as one, with their costs added.
+    ///
+    /// # Errors
+    ///
+    /// If there are no checks, or more than [`Rules::MAX`](crate::Rules::MAX).
+    pub async fn check_all(
+        &self,
+        checks: impl IntoIterator<Item = Check>,
+    ) -> Result<Decision, Error> {
+        let deciding = self.start_charge(combine(checks)?);
+        let decision = self.finish(deciding).await;
+        telemetry::decided(&decision);
+        Ok(decision)
+    }
+
+    /// What is left of `key`'s quota, and whether a check would pass. Spends nothing.
+    ///
+    /// # Errors
+    ///
+    /// Only as [`check_all`](Self::check_all).
+    pub async fn peek(
+        &self,
+        rule: impl Into<Rule>,
+        key: impl Into<Key>,
+    ) -> Result<Decision, Error> {
+        self.peek_all([Check::new(rule, key)]).await
+    }
+
+    /// [`peek`](Self::peek) for several checks.
+    ///
+    /// # Errors
+    ///
+    /// As [`check_all`](Self::check_all).
+    pub async fn peek_all(
+        &self,
+        checks: impl IntoIterator<Item = Check>,
+    ) -> Result<Decision, Error> {
+        let deciding = self.start(Action::Peek, combine(checks)?);
+        Ok(self.finish(deciding).await)
+    }
+
+    /// As [`check`](Self::check), but waits for its turn. It gives a denial once it is clear that
+    /// the turn will not come within `max_wait`.
+    ///
+    /// Callers in one process wait in line, 100,000 at most. The first sleeps until its retry time
+    /// and the others cost Redis nothing. Drop the future to cancel.
+    ///
+    /// # Errors
+    ///
+    /// Only as [`check_all`](Self::check_all).
+    pub async fn acquire(
+        &self,
+        rule: impl Into<Rule>,
+        key: impl Into<Key>,
+        max_wait: Duration,
+    ) -> Result<Decision, Error> {
+        self.acquire_all([Check::new(rule, key)], max_wait).await
+    }
+
+    /// [`acquire`](Self::acquire) for several checks.
+    ///
+    /// # Errors
+    ///
+    /// As [`check_all`](Self::check_all).
+    pub async fn acquire_all(
+        &self,
+        checks: impl IntoIterator<Item = Check>,
+        max_wait: Duration,
+    ) -> Result<Decision, Error> {
+        let decision = self.wait(combine(checks)?, max_wait).await;
+        telemetry::decided(&decision);
+        Ok(decision)
+    }
+
+    /// Gives back what `decision` charged, and frees its slots.
+    ///
+    /// A charge is refunded or [settled](Self::settle) once; later calls, on any clone, do nothing.
+    /// A refund never reaches a later window, and never lifts a caller above the limit.
+    ///
+    /// # Errors
+    ///
+    /// If Redis fails. The refund is not tried again, since it may have gone through.
+    pub async fn refund(&self, decision: &Decision) -> Result<(), Error> {
+        let released = decision.guard::<Slots>().map(Slots::release);
+        let refunded = self.start_settling(decision, |_| Some(0)).await;
+        match released {
+            Some(released) => released.await.and(refunded),
+            None => refunded,
+        }
+    }
+
+    /// Replaces the cost that `decision` charged to `rule` with the real one, once.
+    ///
+    /// A lower cost is a [`refund`](Self::refund) of the difference. A higher one is charged now,
+    /// past the limit if need be: the caller is then in debt, and is denied until a bucket has
+    /// refilled or the window has passed.
+    ///
+    /// # Errors
+    ///
+    /// If `rule` was no part of the decision, or Redis fails.
+    pub async fn settle(&self, decision: &Decision, rule: &Rule, cost: u64) -> Result<(), Error> {
+        let is_named = |outcome: &Outcome| outcome.check.rule.counter() == rule.counter();
+        let was_counted = decision.source() == Source::Store && !rule.is_shadow();
+        if was_counted && !decision.outcomes().iter().any(is_named) {
+            return Err(rule.refusal("it was no part of the decision that is being settled"));
+        }
+        self.start_settling(decision, |outcome| is_named(outcome).then_some(cost)).await
+    }
+
+    /// Forgets `key`'s usage under `rule`, and any lockout or block.
+    ///
+    /// # Errors
+    ///
+    /// If Redis fails. The counters that this instance keeps for an outage are reset all the same.
+    pub async fn reset(&self, rule: impl Into<Rule>, key: impl Into<Key>) -> Result<(), Error> {
+        let check = Check::new(rule, key);
+        self.0.leases.forget(&check);
+        self.adjust_everywhere(Action::Reset, check).await
+    }
+
+    /// Denies `key` under `rule` on every instance for `span`, as a vendor's `Retry-After` asks.
+    /// It never shortens an earlier block. The span is rounded up to milliseconds.
+    ///
+    /// # Errors
+    ///
+    /// If the rule is not [blockable](Rule::blockable), `span` is over 366 days, or Redis fails.
+    /// Local limiting on this instance honours the block even then.
+    pub async fn block(
+        &self,
+        rule: &Rule,
+        key: impl Into<Key>,
+        span: Duration,
+    ) -> Result<(), Error> {
+        if rule.lockout_ms().is_none() {
+            return Err(rule.refusal("it cannot be blocked; build it with Rule::blockable"));
+        }
+        let whole = u64::try_from(span.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX);
+        if whole == 0 {
+            return Ok(());
+        }
+        let action = Action::BlockMs(span_ms("block", Duration::from_millis(whole))?);
+        self.adjust_everywhere(action, Check::new(rule, key)).await
+    }
+}
+
+impl From<&RateLimiter> for RateLimiter {
+    fn from(limiter: &RateLimiter) -> Self {
+        limiter.clone()
+    }
+}
+
+impl fmt::Debug for RateLimiter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RateLimiter").field("timeout", &self.0.timeout).finish_non_exhaustive()
+    }
+}

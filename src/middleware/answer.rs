@@ -1,0 +1,100 @@
+//! The layer's own answers.
+
+use bytes::Bytes;
+use http::{
+    HeaderMap, HeaderValue, Response, StatusCode,
+    header::{CONTENT_TYPE, RETRY_AFTER},
+};
+
+use super::{grpc, headers::seconds, layer::Config};
+use crate::{Decision, Rejection, protocol::Protocol};
+
+const QUOTA_EXCEEDED: &str = "https://iana.org/assignments/http-problem-types#quota-exceeded";
+
+pub(super) fn reject(
+    config: &Config,
+    rejection: &Rejection,
+    protocol: Protocol,
+) -> Response<Bytes> {
+    if let Some(cause) = rejection.fault()
+        && config.faults.is_due()
+    {
+        tracing::error!(cause, "requests cannot be rate limited, and are answered with 500");
+    }
+    let mut response = match (protocol, &config.responder) {
+        (Protocol::Grpc(content_type), _) => grpc::response(rejection, content_type),
+        (Protocol::Http, Some(respond)) => respond(rejection),
+        (Protocol::Http, None) => problem(rejection),
+    };
+    if let Some(decision) = rejection.decision() {
+        config.style.write(decision, response.headers_mut());
+        retry_after(decision, response.headers_mut());
+    }
+    response
+}
+
+/// An RFC 9457 problem.
+fn problem(rejection: &Rejection) -> Response<Bytes> {
+    let status = rejection.status();
+    let denial = rejection.decision().filter(|_| status == StatusCode::TOO_MANY_REQUESTS);
+    let mut json = Vec::with_capacity(256);
+    let mut member = |start: &str, text: &str| {
+        json.extend_from_slice(start.as_bytes());
+        // Writing a string to a `Vec` cannot fail.
+        let _ = serde_json::to_writer(&mut json, text);
+    };
+    member(r#"{"type":"#, if denial.is_some() { QUOTA_EXCEEDED } else { "about:blank" });
+    member(r#","title":"#, status.canonical_reason().unwrap_or("Rejected"));
+    member(r#","detail":"#, rejection.detail());
+    let violated =
+        denial.iter().flat_map(|denial| denial.outcomes()).filter(|outcome| outcome.denies());
+    let mut end = r#","status":"#;
+    for (index, outcome) in violated.enumerate() {
+        member(
+            if index == 0 { r#","violated-policies":["# } else { "," },
+            outcome.check().rule().name(),
+        );
+        end = r#"],"status":"#;
+    }
+    for text in [end, status.as_str(), "}"] {
+        json.extend_from_slice(text.as_bytes());
+    }
+
+    let mut response = Response::new(json.into());
+    *response.status_mut() = status;
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, const { HeaderValue::from_static("application/problem+json") });
+    response
+}
+
+fn retry_after(decision: &Decision, headers: &mut HeaderMap) {
+    if let (Some(wait), Ok(entry)) = (decision.retry_after(), headers.try_entry(RETRY_AFTER)) {
+        // Fails only if the response has as many headers as it can hold.
+        let _ = entry.or_try_insert(seconds(wait).into());
+    }
+}
+
+/// The layer's default answer to this rejection, without quota headers.
+#[cfg(feature = "axum")]
+impl axum::response::IntoResponse for Rejection {
+    fn into_response(self) -> axum::response::Response {
+        if let Some(cause) = self.fault() {
+            tracing::error!(cause, "a request cannot be rate limited, and is answered with 500");
+        }
+        let mut response = problem(&self);
+        if let Some(decision) = self.decision() {
+            retry_after(decision, response.headers_mut());
+        }
+        response.map(Into::into)
+    }
+}
+
+/// For a denial, 429 or 503 with `Retry-After` and a problem body; otherwise an empty 200. For
+/// quota headers too, see [`HeaderStyle::write`](crate::HeaderStyle::write).
+#[cfg(feature = "axum")]
+impl axum::response::IntoResponse for Decision {
+    fn into_response(self) -> axum::response::Response {
+        if self.is_allowed() { ().into_response() } else { Rejection::denied(self).into_response() }
+    }
+}

@@ -1,0 +1,214 @@
+use std::{fmt, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::{
+    Method, Response,
+    header::{ACCESS_CONTROL_REQUEST_METHOD, ORIGIN},
+    request, response,
+};
+use tower_layer::Layer;
+
+use super::{
+    HeaderStyle, Plan, RedisRateLimit,
+    plan::{Group, OfRequest, Policy},
+};
+use crate::{Error, RateLimiter, Rejection, Rules, key::KeyExtractor, telemetry::Throttle};
+
+/// Limits any Tower service of HTTP requests, axum's and tonic's included.
+///
+/// A denied request never reaches the service. It gets 429 with `Retry-After`, or
+/// `RESOURCE_EXHAUSTED` if it is gRPC. An allowed one carries its [`Decision`](crate::Decision) in
+/// its extensions. Clones of a layer share one limiter.
+///
+/// ```
+/// use tower_redis_rate_limit::{Quota, RateLimiter, RedisRateLimitLayer, key::{Global, PeerIp}};
+///
+/// let limiter = RateLimiter::connect_lazy("redis://localhost")?;
+/// let per_caller = [Quota::per_second(10), Quota::per_day(1_000)];
+/// let layer = RedisRateLimitLayer::new(limiter, per_caller, PeerIp::new())
+///     .and(Quota::per_second(5_000), Global)?
+///     .skip(|request| request.uri.path() == "/health");
+/// # Ok::<(), tower_redis_rate_limit::Error>(())
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct RedisRateLimitLayer(Arc<Config>);
+
+type Responder = Arc<dyn Fn(&Rejection) -> Response<Bytes> + Send + Sync>;
+type OfResponse = Arc<dyn Fn(&response::Parts) -> bool + Send + Sync>;
+
+#[derive(Clone)]
+pub(super) struct Config {
+    pub(super) limiter: RateLimiter,
+    pub(super) groups: Vec<Group>,
+    pub(super) policy: Option<Policy>,
+    pub(super) skips: Vec<OfRequest<bool>>,
+    pub(super) style: HeaderStyle,
+    pub(super) responder: Option<Responder>,
+    pub(super) count_if: Option<OfResponse>,
+    pub(super) max_wait: Option<Duration>,
+    pub(super) faults: Arc<Throttle>,
+}
+
+impl RedisRateLimitLayer {
+    /// Applies `rules` to each caller that `key` names.
+    ///
+    /// `limiter` is a bb8-redis pool or a [`RateLimiter`], and `rules` is a
+    /// [`Quota`](crate::Quota), a [`Rule`](crate::Rule) or an array of either. This does no I/O and
+    /// needs no running runtime.
+    pub fn new(
+        limiter: impl Into<RateLimiter>,
+        rules: impl Into<Rules>,
+        key: impl KeyExtractor,
+    ) -> Self {
+        Self::of(
+            limiter.into(),
+            Group { fixed: Some((rules.into(), Arc::new(key))), cost: None },
+            None,
+        )
+    }
+
+    /// Lets an async function of the request's head choose its rules, keys and costs, exempt it,
+    /// or reject it.
+    ///
+    /// ```
+    /// use tower_redis_rate_limit::{
+    ///     Check, Plan, Quota, RateLimiter, RedisRateLimitLayer, Rule,
+    ///     key::{BearerToken, KeyExtractor},
+    /// };
+    /// # async fn is_paying(_: &tower_redis_rate_limit::Key) -> bool { true }
+    ///
+    /// let limiter = RateLimiter::connect_lazy("memory://")?;
+    /// let layer = RedisRateLimitLayer::with_policy(limiter, |request| async move {
+    ///     let key = BearerToken.extract(&request)?;
+    ///     let count = if is_paying(&key).await { 1_000 } else { 10 };
+    ///     Ok(Plan::check([Check::new(Rule::new("plan", Quota::per_minute(count)), key)]))
+    /// });
+    /// # Ok::<(), tower_redis_rate_limit::Error>(())
+    /// ```
+    pub fn with_policy<F, Fut>(limiter: impl Into<RateLimiter>, policy: F) -> Self
+    where
+        F: Fn(Arc<request::Parts>) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<Plan, Rejection>> + Send + 'static,
+    {
+        let policy: Policy = Arc::new(move |request| Box::pin(policy(request)));
+        Self::of(limiter.into(), Group { fixed: None, cost: None }, Some(policy))
+    }
+
+    /// Adds rules with a key of their own to the same decision: all are charged or none is.
+    ///
+    /// # Errors
+    ///
+    /// If that makes more than [`Rules::MAX`] rules.
+    pub fn and(self, rules: impl Into<Rules>, key: impl KeyExtractor) -> Result<Self, Error> {
+        let group = Group { fixed: Some((rules.into(), Arc::new(key))), cost: None };
+        let layer = self.with(|config| config.groups.push(group));
+        let size = |group: &Group| group.fixed.as_ref().map_or(1, |(rules, _)| rules.len());
+        Rules::check_count(layer.0.groups.iter().map(size).sum()).map(|()| layer)
+    }
+
+    /// Sets what a request costs under the rules given last, to [`new`](Self::new),
+    /// [`and`](Self::and) or a policy. The default is 1.
+    pub fn cost(self, cost: impl Fn(&request::Parts) -> u64 + Send + Sync + 'static) -> Self {
+        self.with(|config| {
+            if let Some(group) = config.groups.last_mut() {
+                group.cost = Some(Arc::new(cost));
+            }
+        })
+    }
+
+    /// Lets requests that match through uncounted, such as health checks. Each call adds to the
+    /// earlier ones.
+    pub fn skip(self, matches: impl Fn(&request::Parts) -> bool + Send + Sync + 'static) -> Self {
+        self.with(|config| config.skips.push(Arc::new(matches)))
+    }
+
+    /// Lets CORS preflights through uncounted. A plain `OPTIONS` request still counts.
+    pub fn skip_preflights(self) -> Self {
+        self.skip(|request| {
+            request.method == Method::OPTIONS
+                && request.headers.contains_key(ORIGIN)
+                && request.headers.contains_key(ACCESS_CONTROL_REQUEST_METHOD)
+        })
+    }
+
+    /// Counts only the responses that match, such as failed logins.
+    ///
+    /// Every request is charged first, so that parallel ones cannot overrun the limit, and is
+    /// refunded before its response leaves if that does not match. If the service fails or the
+    /// client hangs up, the charge stays.
+    pub fn count_if(
+        self,
+        matches: impl Fn(&response::Parts) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|config| config.count_if = Some(Arc::new(matches)))
+    }
+
+    /// Holds a request until its turn instead of denying it, if that comes within `max_wait`. See
+    /// [`RateLimiter::acquire`].
+    pub fn wait_up_to(self, max_wait: Duration) -> Self {
+        self.with(|config| config.max_wait = Some(max_wait))
+    }
+
+    /// Chooses the headers that tell clients their quota. A denial has `Retry-After` in any style.
+    pub fn headers(self, style: HeaderStyle) -> Self {
+        self.with(|config| config.style = style)
+    }
+
+    /// Replaces the status and body of the layer's own HTTP answers. The quota headers and
+    /// `Retry-After` are added to what `respond` returns. gRPC answers do not change.
+    ///
+    /// ```
+    /// # use tower_redis_rate_limit::{Quota, RateLimiter, RedisRateLimitLayer, key::Global};
+    /// # let limiter = RateLimiter::connect_lazy("memory://")?;
+    /// let layer = RedisRateLimitLayer::new(limiter, Quota::per_second(5), Global).on_reject(|rejection| {
+    ///     let mut response = http::Response::new(format!("Sorry: {}", rejection.detail()));
+    ///     *response.status_mut() = rejection.status();
+    ///     response
+    /// });
+    /// # Ok::<(), tower_redis_rate_limit::Error>(())
+    /// ```
+    pub fn on_reject<B: Into<Bytes>>(
+        self,
+        respond: impl Fn(&Rejection) -> Response<B> + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|config| {
+            config.responder = Some(Arc::new(move |why| respond(why).map(Into::into)))
+        })
+    }
+
+    fn of(limiter: RateLimiter, group: Group, policy: Option<Policy>) -> Self {
+        Self(Arc::new(Config {
+            limiter,
+            groups: vec![group],
+            policy,
+            skips: Vec::new(),
+            style: HeaderStyle::default(),
+            responder: None,
+            count_if: None,
+            max_wait: None,
+            faults: Arc::default(),
+        }))
+    }
+
+    fn with(mut self, change: impl FnOnce(&mut Config)) -> Self {
+        change(Arc::make_mut(&mut self.0));
+        self
+    }
+}
+
+impl<S> Layer<S> for RedisRateLimitLayer {
+    type Service = RedisRateLimit<S>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        RedisRateLimit::new(inner, self.0.clone())
+    }
+}
+
+impl fmt::Debug for RedisRateLimitLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rules: Vec<_> =
+            self.0.groups.iter().flat_map(|group| &group.fixed).map(|(rules, _)| rules).collect();
+        f.debug_struct("RedisRateLimitLayer").field("rules", &rules).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,16 @@
+//! The Tower side: the layer, and how a decision becomes an HTTP or gRPC answer.
+
+mod answer;
+mod body;
+mod future;
+mod gate;
+mod grpc;
+mod headers;
+mod layer;
+mod plan;
+mod service;
+
+pub use self::{
+    body::ResponseBody, future::ResponseFuture, headers::HeaderStyle, layer::RedisRateLimitLayer,
+    plan::Plan, service::RedisRateLimit,
+};

@@ -1,0 +1,88 @@
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use crate::Check;
+
+pub(crate) type Outcomes = SmallVec<[Outcome; 1]>;
+
+/// How one rule stands in a [`Decision`](crate::Decision).
+#[derive(Clone, Debug)]
+pub struct Outcome {
+    pub(crate) check: Check,
+    pub(crate) remaining: u64,
+    pub(crate) reset_ms: u64,
+    pub(crate) fit: Fit,
+    pub(crate) delay_ms: u64,
+    /// Present if the check was charged.
+    pub(crate) receipt: Option<Receipt>,
+}
+
+/// When a cost fits. Later is greater.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Fit {
+    Now,
+    AfterMs(u64),
+    Never,
+}
+
+/// Ties a refund to the charge that it undoes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Receipt {
+    /// The store's time of the charge.
+    pub(crate) at: u64,
+    /// A bucket's level just after the charge, in units times the period.
+    pub(crate) level: u128,
+    /// Charged to this instance's own counters, during an outage.
+    pub(crate) is_local: bool,
+}
+
+impl Fit {
+    pub(crate) fn wait(self) -> Option<Duration> {
+        match self {
+            Self::AfterMs(ms) => Some(Duration::from_millis(ms)),
+            Self::Now | Self::Never => None,
+        }
+    }
+}
+
+impl Outcome {
+    /// The rule, key and cost that were checked.
+    pub fn check(&self) -> &Check {
+        &self.check
+    }
+
+    /// Whether this rule had room. Another rule may still have denied the request.
+    pub fn is_allowed(&self) -> bool {
+        self.fit == Fit::Now
+    }
+
+    /// The most that can be spent at once: the count, or what a bucket holds.
+    pub fn limit(&self) -> u64 {
+        self.check.rule.quota().capacity()
+    }
+
+    /// How much can still be spent, after this decision.
+    pub fn remaining(&self) -> u64 {
+        self.remaining
+    }
+
+    /// How long until the whole limit is available again, if nothing more is spent. Zero for a
+    /// concurrency limit, which has no such time.
+    pub fn reset_after(&self) -> Duration {
+        Duration::from_millis(self.reset_ms)
+    }
+
+    /// How long until this rule has room for the cost. `None` if it has room, or never will.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.fit.wait()
+    }
+
+    pub(crate) fn is_enforced(&self) -> bool {
+        !self.check.rule.is_shadow()
+    }
+
+    pub(crate) fn denies(&self) -> bool {
+        !self.is_allowed() && self.is_enforced()
+    }
+}

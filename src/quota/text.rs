@@ -1,0 +1,162 @@
+//! A quota as people write it.
+
+use std::{fmt, str::FromStr, time::Duration};
+
+use super::{Algorithm, DAY_MS, Quota, SLOT_PERIOD_MS, too_large};
+use crate::Error;
+
+const MAX_TEXT: usize = 200;
+
+/// Milliseconds, the word for one of them, and the suffix for several.
+const UNITS: [(u64, &str, &str); 4] = [
+    (DAY_MS, "day", "d"),
+    (3_600_000, "hour", "h"),
+    (60_000, "minute", "m"),
+    (1_000, "second", "s"),
+];
+
+impl fmt::Display for Quota {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { count, period_ms, algorithm, burst } = *self;
+        if algorithm == Algorithm::Concurrency && period_ms == SLOT_PERIOD_MS {
+            return write!(f, "{count} concurrent");
+        }
+        match UNITS.into_iter().find(|(ms, ..)| period_ms.is_multiple_of(*ms)) {
+            Some((ms, word, _)) if ms == period_ms => write!(f, "{count}/{word}")?,
+            Some((ms, _, suffix)) => write!(f, "{count}/{}{suffix}", period_ms / ms)?,
+            None => write!(f, "{count}/{period_ms}ms")?,
+        }
+        if algorithm != Algorithm::FixedWindow {
+            write!(f, " {algorithm}")?;
+        }
+        if burst != self.default_burst() {
+            write!(f, " burst={burst}")?;
+        }
+        Ok(())
+    }
+}
+
+impl FromStr for Quota {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        if text.len() > MAX_TEXT {
+            let length = text.len();
+            return Err(Error::invalid(format_args!(
+                "a quota's text is at most {MAX_TEXT} bytes, not {length}"
+            )));
+        }
+        parse(text.trim()).map_err(|error| error.about(format_args!("quota {text:?}")))
+    }
+}
+
+fn parse(text: &str) -> Result<Quota, Error> {
+    if text.is_empty() {
+        return Err(Error::invalid("it is empty; write a count and a period, such as 100/minute"));
+    }
+    let count_ends = text.find(|c: char| c.is_alphabetic() || c == '/').unwrap_or(text.len());
+    let (count, rest) = text.split_at(count_ends);
+    let count = parse_number("count", count.trim())?;
+
+    let rest = rest.replace('/', " / ").replace([';', '='], " ").replace(", ", " ");
+    let mut words: Vec<&str> = rest.split_whitespace().collect();
+    let burst = take_burst(&mut words)?;
+    let mut words = words.as_slice();
+    skip(&mut words, &["r", "req", "reqs", "request", "requests"]);
+
+    let quota = if skip(&mut words, &["/", "per", "every", "a", "an"]) {
+        let (period, algorithm) = words.split_at(period_length(words));
+        let quota = Quota::new(count, parse_span(&period.join(" "))?)?;
+        match algorithm {
+            [] => quota,
+            _ if algorithm.contains(&"/") => {
+                return Err(Error::invalid("it has two periods; give each quota its own rule"));
+            }
+            _ => quota.with_algorithm(algorithm.join(" ").parse()?)?,
+        }
+    } else if skip(&mut words, &["concurrent", "concurrency"]) && words.is_empty() {
+        Quota::fixed(count, SLOT_PERIOD_MS).with_algorithm(Algorithm::Concurrency)?
+    } else {
+        return Err(Error::invalid(
+            "no period follows the count; write the count in digits, then the period, as in 100/minute",
+        ));
+    };
+    burst.map_or(Ok(quota), |burst| quota.with_burst(burst))
+}
+
+/// Drops the first word if it is one of `expected`.
+fn skip(words: &mut &[&str], expected: &[&str]) -> bool {
+    let is_expected = |word: &&str| expected.iter().any(|known| word.eq_ignore_ascii_case(known));
+    words.first().is_some_and(is_expected) && words.split_off_first().is_some()
+}
+
+/// Removes `burst N` from wherever it stands.
+fn take_burst(words: &mut Vec<&str>) -> Result<Option<u64>, Error> {
+    let is_burst = |word: &&str| word.trim_end_matches(':').eq_ignore_ascii_case("burst");
+    let Some(at) = words.iter().position(is_burst) else {
+        return Ok(None);
+    };
+    let burst = parse_number("burst", words.get(at + 1).copied().unwrap_or_default())?;
+    words.drain(at..at + 2);
+    if words.iter().any(is_burst) {
+        return Err(Error::invalid("the burst is given twice"));
+    }
+    Ok(Some(burst))
+}
+
+/// How many leading words make up the period: the first, then every number and its unit.
+fn period_length(words: &[&str]) -> usize {
+    let digit = |c: char| c.is_ascii_digit();
+    let continues = |pair: &&[&str]| pair[0].ends_with(digit) || pair[1].starts_with(digit);
+    words.len().min(1 + words.windows(2).take_while(continues).count())
+}
+
+/// A whole number, with `_` anywhere, or with commas or spaces between thousands.
+fn parse_number(what: &str, text: &str) -> Result<u64, Error> {
+    let digits = text.replace('_', "");
+    let groups: Vec<&str> = digits.split(|c: char| c == ',' || c.is_whitespace()).collect();
+    let is_thousands = |(place, group): (usize, &&str)| match place {
+        0 => groups.len() == 1 || ((1..=3).contains(&group.len()) && !group.starts_with('0')),
+        _ => group.len() == 3,
+    };
+    let digits = groups.concat();
+    let fault = if digits.is_empty() {
+        format!("the {what} is missing; write it as in 10/s token-bucket burst=20")
+    } else if digits.starts_with('-') {
+        format!("the {what} is negative; the smallest is 0")
+    } else if !digits.bytes().all(|b| b.is_ascii_digit())
+        || !groups.iter().enumerate().all(is_thousands)
+    {
+        format!(
+            "{text:?} is no whole number; whole counts only, so half a request a second is 1/2s"
+        )
+    } else {
+        return digits.parse().map_err(|_| Error::invalid(too_large(what)));
+    };
+    Err(Error::invalid(fault))
+}
+
+/// A length of time such as `minute`, `15 minutes` or `1h 30m`.
+pub(crate) fn parse_span(text: &str) -> Result<Duration, Error> {
+    let text = text.trim();
+    for unit in text.split(|c: char| !c.is_alphabetic()) {
+        let fault = match unit.to_ascii_lowercase().as_str() {
+            "m" if unit == "M" => "is M a minute or month? Write min or 30d",
+            "mo" | "month" | "months" => "months differ in length; write 30d",
+            "y" | "yr" | "yrs" | "year" | "years" => "years differ in length; write 365d",
+            _ => continue,
+        };
+        return Err(Error::invalid(fault));
+    }
+    if text.is_empty() {
+        return Err(Error::invalid("no period is given; write one as in 100/minute"));
+    }
+    let one = if text.starts_with(char::is_alphabetic) { "1" } else { "" };
+    let spelled = format!("{one}{}", text.to_ascii_lowercase());
+    let spelled = spelled.replace("milliseconds", "ms").replace("millisecond", "ms");
+    humantime::parse_duration(&spelled).map_err(|_| {
+        Error::invalid(format_args!(
+            "{text:?} is no length of time; write a number and one of ms, s, min, h, d, as in 15min"
+        ))
+    })
+}

@@ -1,0 +1,224 @@
+use std::{
+    fmt,
+    hash::BuildHasher,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
+
+use crate::{Algorithm, Error, Quota, escape, quota::span_ms};
+
+/// A longer name is hashed in Redis keys.
+const MAX_STORED_NAME: usize = 64;
+
+/// Seeded per process, so that callers cannot choose keys that collide in its tables.
+pub(crate) static HASHER: LazyLock<foldhash::quality::RandomState> =
+    LazyLock::new(Default::default);
+
+/// A named [`Quota`]. Cheap to clone.
+///
+/// Usage belongs to the name, algorithm and period. Change the count or burst and callers keep
+/// their usage; change one of those three and they start afresh. A bare `Quota` converts into a
+/// rule named after all its fields, so different quotas never share a counter by accident.
+///
+/// Clients see the name, in the `RateLimit` headers and in a denial's body.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_redis_rate_limit::Rule;
+///
+/// let rule = Rule::new("login", "5 per 15 minutes sliding-log".parse()?)
+///     .with_lockout(Duration::from_secs(900))?;
+/// assert_eq!(rule.name(), "login");
+/// # Ok::<(), tower_redis_rate_limit::Error>(())
+/// ```
+#[derive(Clone, PartialEq, Eq)]
+pub struct Rule(Arc<Inner>);
+
+#[derive(PartialEq, Eq)]
+struct Inner {
+    counter_hash: u64,
+    settings: Settings,
+    counter: Arc<str>,
+    header_name: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Settings {
+    name: Arc<str>,
+    is_named: bool,
+    quota: Quota,
+    shadow: bool,
+    leased: bool,
+    /// `Some(0)` for a rule that can be blocked but never locks a caller out by itself.
+    lockout_ms: Option<u64>,
+}
+
+impl Rule {
+    /// A rule called `name`, which may be any text.
+    pub fn new(name: impl AsRef<str>, quota: Quota) -> Self {
+        Settings::new(name.as_ref(), true, quota).into()
+    }
+
+    /// Puts the rule in shadow mode, to try it on real traffic.
+    ///
+    /// It counts, and it reports in the [`Decision`](crate::Decision) and in metrics. It never
+    /// denies or delays, is not shown to clients, and has counters of its own, apart from those of
+    /// an enforced rule with the same name.
+    #[must_use]
+    pub fn shadow(self) -> Self {
+        Settings { shadow: true, ..self.settings() }.into()
+    }
+
+    /// Denies a caller for `lockout` once a charge uses up its quota.
+    ///
+    /// Further attempts do not extend the lockout. Refunding a charge that led to it lifts it.
+    ///
+    /// # Errors
+    ///
+    /// If `lockout` is not a whole number of milliseconds from 1 ms to 366 days, or the rule is
+    /// leased or limits concurrency.
+    pub fn with_lockout(self, lockout: Duration) -> Result<Self, Error> {
+        let lockout_ms = Some(span_ms("lockout", lockout)?);
+        if self.quota().algorithm() == Algorithm::Concurrency {
+            return Err(self.refusal("a concurrency limit has no lockout"));
+        }
+        self.with(|settings| settings.lockout_ms = lockout_ms)
+    }
+
+    /// Lets [`RateLimiter::block`](crate::RateLimiter::block) pause this rule's callers.
+    ///
+    /// Each check then reads one more Redis key, which is why it is not the default. A rule with a
+    /// lockout is blockable already.
+    ///
+    /// # Errors
+    ///
+    /// If the rule is leased.
+    pub fn blockable(self) -> Result<Self, Error> {
+        self.with(|settings| settings.lockout_ms = settings.lockout_ms.or(Some(0)))
+    }
+
+    /// Lets an instance pay for a block of a busy key's permits and hand them out from memory.
+    ///
+    /// This never admits more than the quota. It can admit less: each instance holds at most 2% of
+    /// the count, and what it has not handed out dies with the window. Leases serve decisions
+    /// with one rule; in a decision with several, this rule is charged in Redis with the others.
+    ///
+    /// # Errors
+    ///
+    /// If the rule is not a fixed window, has a lockout or is blockable.
+    pub fn leased(self) -> Result<Self, Error> {
+        if self.quota().algorithm() != Algorithm::FixedWindow {
+            return Err(self.refusal("only a fixed window can be leased"));
+        }
+        self.with(|settings| settings.leased = true)
+    }
+
+    /// The rule's name. For a bare quota, that is the quota's text.
+    pub fn name(&self) -> &str {
+        &self.0.settings.name
+    }
+
+    /// How much the rule allows.
+    pub fn quota(&self) -> Quota {
+        self.0.settings.quota
+    }
+
+    /// Whether the rule is in [shadow mode](Self::shadow).
+    pub fn is_shadow(&self) -> bool {
+        self.0.settings.shadow
+    }
+
+    #[cfg(feature = "serde")]
+    pub(crate) fn is_named(&self) -> bool {
+        self.0.settings.is_named
+    }
+
+    pub(crate) fn is_leased(&self) -> bool {
+        self.0.settings.leased
+    }
+
+    pub(crate) fn lockout_ms(&self) -> Option<u64> {
+        self.0.settings.lockout_ms
+    }
+
+    /// Names the rule's usage: rules with the same counter share it. Part of the stored format.
+    pub(crate) fn counter(&self) -> &Arc<str> {
+        &self.0.counter
+    }
+
+    pub(crate) fn counter_hash(&self) -> u64 {
+        self.0.counter_hash
+    }
+
+    /// The name as an RFC 9651 string, quotes included.
+    pub(crate) fn header_name(&self) -> &str {
+        &self.0.header_name
+    }
+
+    pub(crate) fn refusal(&self, fault: &str) -> Error {
+        Error::invalid(format_args!("rule {:?}: {fault}", self.name()))
+    }
+
+    fn settings(&self) -> Settings {
+        self.0.settings.clone()
+    }
+
+    fn with(self, change: impl FnOnce(&mut Settings)) -> Result<Self, Error> {
+        let mut settings = self.settings();
+        change(&mut settings);
+        if settings.leased && settings.lockout_ms.is_some() {
+            return Err(self.refusal("leased permits would outlast a lockout or block; choose one"));
+        }
+        Ok(settings.into())
+    }
+}
+
+impl Settings {
+    fn new(name: &str, is_named: bool, quota: Quota) -> Self {
+        Self { name: name.into(), is_named, quota, shadow: false, leased: false, lockout_ms: None }
+    }
+
+    fn counter(&self) -> String {
+        let Self { name, quota, .. } = self;
+        let mut stored = match (self.is_named, quota.burst()) {
+            (true, _) => escape::for_redis(name.as_bytes()).to_string(),
+            (false, None) => format!("={}", quota.count()),
+            (false, Some(burst)) => format!("={}+{burst}", quota.count()),
+        };
+        if stored.len() > MAX_STORED_NAME {
+            stored = format!("#{}", escape::digest(&[name.as_bytes()]));
+        }
+        let shadow = if self.shadow { "~" } else { "" };
+        format!("{shadow}{stored}:{}{}", quota.algorithm().mark(), quota.period_ms())
+    }
+}
+
+impl From<Settings> for Rule {
+    fn from(settings: Settings) -> Self {
+        let counter: Arc<str> = settings.counter().into();
+        Self(Arc::new(Inner {
+            counter_hash: HASHER.hash_one(&counter),
+            header_name: format!("\"{}\"", escape::for_header(&settings.name)),
+            counter,
+            settings,
+        }))
+    }
+}
+
+impl From<Quota> for Rule {
+    fn from(quota: Quota) -> Self {
+        Settings::new(&quota.to_string(), false, quota).into()
+    }
+}
+
+impl From<&Rule> for Rule {
+    fn from(rule: &Rule) -> Self {
+        rule.clone()
+    }
+}
+
+impl fmt::Debug for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Rule").field(&self.0.settings).finish()
+    }
+}

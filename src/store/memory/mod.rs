@@ -1,0 +1,107 @@
+//! Counts in this process: the store behind `memory://`, and the fallback in an outage.
+
+mod counter;
+mod log;
+
+use std::{num::NonZeroUsize, sync::Arc};
+
+use lru::LruCache;
+use parking_lot::Mutex;
+
+use self::counter::Counter;
+use super::{
+    Action,
+    judge::{Readings, judge},
+    terms::Terms,
+    time::Moment,
+};
+use crate::{Check, Key, check::Checks, clock::Clock, outcome::Outcomes};
+
+/// A counter's rule and key.
+type Name = (Arc<str>, Key);
+
+pub(crate) struct Memory {
+    clock: Clock,
+    max_keys: NonZeroUsize,
+    /// Each quota is divided by this.
+    instances: u64,
+    state: Mutex<State>,
+}
+
+struct State {
+    counters: LruCache<Name, Counter, foldhash::fast::RandomState>,
+    latest: u64,
+}
+
+impl Memory {
+    /// Past `max_keys` counters, the one that was checked longest ago is forgotten.
+    pub(crate) fn new(clock: Clock, max_keys: NonZeroUsize, instances: u64) -> Self {
+        let counters = LruCache::unbounded_with_hasher(Default::default());
+        Self { clock, max_keys, instances, state: Mutex::new(State { counters, latest: 0 }) }
+    }
+
+    pub(crate) fn run(&self, action: Action, checks: Checks) -> Outcomes {
+        let mut state = self.state.lock();
+        let moment = Moment::new(self.clock.now_ms(), state.latest);
+        if moment.now < state.latest {
+            // The clock was put right, so every stored time is wrong.
+            state.counters.clear();
+        }
+        state.latest = moment.now;
+
+        let outcomes = if action.is_decision() {
+            self.decide(&mut state, action, checks, moment)
+        } else {
+            checks.iter().for_each(|check| self.adjust(&mut state, action, check, moment.now));
+            Outcomes::new()
+        };
+        while state.counters.len() > self.max_keys.get() {
+            state.counters.pop_lru();
+        }
+        outcomes
+    }
+
+    fn decide(
+        &self,
+        state: &mut State,
+        action: Action,
+        checks: Checks,
+        moment: Moment,
+    ) -> Outcomes {
+        let read = |check: &Check| {
+            let terms = Terms::share_of(check, self.instances);
+            Some(match state.counters.get_mut(&name(check)) {
+                Some(counter) => counter.read(terms, moment.now),
+                None => Counter::new(terms.algorithm).read(terms, moment.now),
+            })
+        };
+        let mut readings: Readings = checks.iter().map(read).collect();
+        let outcomes = judge(action, checks, &mut readings, moment);
+        for outcome in outcomes.iter().filter(|outcome| outcome.receipt.is_some()) {
+            self.adjust(state, Action::Debit, &outcome.check, moment.now);
+        }
+        outcomes
+    }
+
+    fn adjust(&self, state: &mut State, action: Action, check: &Check, now: u64) {
+        let terms = Terms::share_of(check, self.instances);
+        let (counters, new) = (&mut state.counters, || Counter::new(terms.algorithm));
+        match action {
+            Action::Debit if terms.cost > 0 => {
+                counters.get_or_insert_mut(name(check), new).spend(&terms, now);
+            }
+            Action::BlockMs(span) => counters.get_or_insert_mut(name(check), new).block(now + span),
+            Action::Refund(receipt) => {
+                if let Some(counter) = counters.get_mut(&name(check)) {
+                    counter.refund(&terms, now, receipt);
+                }
+            }
+            Action::Reset => drop(counters.pop(&name(check))),
+            Action::Debit | Action::Charge | Action::Peek => {}
+        }
+    }
+}
+
+fn name(check: &Check) -> Name {
+    (check.rule.counter().clone(), check.key.clone())
+}

@@ -1,0 +1,256 @@
+//! Redis Cluster: a lane for each primary, and the map from slots to lanes.
+//!
+//! Each node has its own `redis::Client`. The `redis` crate's Cluster client is not used, because
+//! it repeats a call whose reply was lost, reports one redirection as the failure of a whole
+//! pipeline, and holds back every shard's calls while it waits for one dead node.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, select_ok},
+};
+use parking_lot::RwLock;
+use redis::{ConnectionAddr, ConnectionInfo, ServerError, Value};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{
+    Settings,
+    call::Call,
+    errors,
+    job::Job,
+    lane::{Lane, Topology},
+    link::{self, Link},
+    server::Server,
+};
+use crate::{Check, Error};
+
+const SLOTS: u16 = 16_384;
+const REFRESH_TIMEOUT: Duration = Duration::from_millis(1_000);
+const REFRESH_PAUSE: Duration = Duration::from_millis(100);
+/// How many nodes are asked for the map at once, so that a dead one causes no wait.
+const ASKED_AT_ONCE: usize = 3;
+/// The pause before another try at a slot that is half migrated.
+const MIGRATION_PAUSE: Duration = Duration::from_millis(2);
+
+type Address = (String, u16);
+
+pub(crate) struct Cluster {
+    this: Weak<Self>,
+    settings: Arc<Settings>,
+    /// Every node is reached with the credentials and TLS settings of the first.
+    seeds: Vec<ConnectionInfo>,
+    map: RwLock<Map>,
+    /// When the map was last asked for. Held while it is.
+    refreshed: tokio::sync::Mutex<Option<Instant>>,
+}
+
+#[derive(Default)]
+struct Map {
+    lanes: HashMap<Address, Arc<Lane>>,
+    /// Each slot's owner, where known.
+    owners: Vec<Option<Arc<Lane>>>,
+}
+
+pub(crate) fn slot(check: &Check) -> u16 {
+    crc16::State::<crc16::XMODEM>::calculate(
+        check.key.partition().unwrap_or(check.key.text()).as_bytes(),
+    ) % SLOTS
+}
+
+impl Cluster {
+    pub(super) fn new(settings: Arc<Settings>, seeds: Vec<ConnectionInfo>) -> Arc<Self> {
+        let map = RwLock::new(Map { lanes: HashMap::new(), owners: vec![None; SLOTS.into()] });
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            settings,
+            seeds,
+            map,
+            refreshed: None.into(),
+        })
+    }
+
+    /// Sends `job` to its slot's owner, or else to any node, which will name the owner.
+    pub(super) fn submit(&self, mut job: Job) {
+        job.slot = job.checks.first().map_or(0, slot);
+        let map = self.map.read();
+        let owner = map.owners.get(usize::from(job.slot)).and_then(Option::as_ref);
+        let lane = owner.or_else(|| map.lanes.values().min_by_key(|lane| lane.is_down())).cloned();
+        drop(map);
+        match lane
+            .map_or_else(|| self.lane(self.seeds.first().map(address).unwrap_or_default()), Ok)
+        {
+            Ok(lane) => lane.submit(job),
+            Err(error) => job.fail(&error),
+        }
+    }
+
+    /// Learns the map, and returns the lanes of the primaries.
+    pub(super) async fn discover(&self) -> Result<Vec<Arc<Lane>>, Error> {
+        self.ask_for_map().await?;
+        Ok(self.map.read().lanes.values().cloned().collect())
+    }
+
+    fn lane(&self, address: Address) -> Result<Arc<Lane>, Error> {
+        let mut map = self.map.write();
+        if let Some(lane) = map.lanes.get(&address) {
+            return Ok(lane.clone());
+        }
+        let server = Server::new(self.settings.clone(), self.connector(&address)?);
+        let topology: Weak<dyn Topology> = self.this.clone();
+        let lane = Lane::new(format!("{}:{}", address.0, address.1), server, Some(topology));
+        map.lanes.insert(address, lane.clone());
+        Ok(lane)
+    }
+
+    fn connector(&self, (host, port): &Address) -> Result<Arc<dyn link::Connector>, Error> {
+        let seed = self
+            .seeds
+            .first()
+            .ok_or_else(|| Error::invalid("a Cluster needs at least one node"))?;
+        let mut moved = seed.addr().clone();
+        if let ConnectionAddr::Tcp(at, on) | ConnectionAddr::TcpTls { host: at, port: on, .. } =
+            &mut moved
+        {
+            (*at, *on) = (host.clone(), *port);
+        }
+        let manager = bb8_redis::RedisConnectionManager::new(seed.clone().set_addr(moved));
+        manager.map(link::pool).map_err(|error| errors::from_client(&error))
+    }
+
+    /// Asks a few nodes that are up, and if they fail, the seeds.
+    async fn ask_for_map(&self) -> Result<(), Error> {
+        let mut known: Vec<_> = self.map.read().lanes.clone().into_iter().collect();
+        known.retain(|(_, lane)| !lane.is_down());
+        fastrand::shuffle(&mut known);
+        let from_known = known.iter().take(ASKED_AT_ONCE);
+        let from_known =
+            from_known.map(|((host, _), lane)| ranges(&lane.server.link, host).boxed());
+        let ranges = match first_answer(from_known.collect()).await {
+            Ok(ranges) => ranges,
+            Err(_) => {
+                let ask =
+                    async |seed: Address| ranges(&Link::new(self.connector(&seed)?), &seed.0).await;
+                first_answer(self.seeds.iter().map(|seed| ask(address(seed)).boxed()).collect())
+                    .await?
+            }
+        };
+
+        let mut map = Map { lanes: HashMap::new(), owners: vec![None; SLOTS.into()] };
+        for (first, last, address) in ranges {
+            let lane = self.lane(address.clone())?;
+            map.owners.get_mut(first..=last).unwrap_or_default().fill(Some(lane.clone()));
+            map.lanes.insert(address, lane);
+        }
+        let old = std::mem::replace(&mut *self.map.write(), map);
+        for (_, lane) in old
+            .lanes
+            .into_iter()
+            .filter(|(address, _)| !self.map.read().lanes.contains_key(address))
+        {
+            tracing::info!(node = lane.node, "the Cluster node holds no slots now");
+        }
+        Ok(())
+    }
+
+    /// The lane that a `MOVED` or `ASK` names, as `<slot> <host>:<port>`.
+    fn target(&self, from: &Lane, reason: &ServerError) -> Option<Arc<Lane>> {
+        let (_, endpoint) = reason.details()?.split_once(' ')?;
+        let (host, port) = endpoint.rsplit_once(':')?;
+        let host = if is_unnamed(host) { from.node.rsplit_once(':')?.0 } else { host };
+        self.lane((host.trim_matches(['[', ']']).to_owned(), port.parse().ok()?)).ok()
+    }
+}
+
+impl Topology for Cluster {
+    fn redirect(self: Arc<Self>, from: &Lane, call: Call, reason: &ServerError) {
+        let (target, is_asking) = (self.target(from, reason), reason.code() == "ASK");
+        if let (Some(lane), Some(job), false) = (&target, call.jobs.first(), is_asking) {
+            if let Some(owner) = self.map.write().owners.get_mut(usize::from(job.slot)) {
+                *owner = Some(lane.clone());
+            }
+            tokio::spawn(self.clone().refresh());
+        }
+        // A job that keeps being turned away is paced, and given up once its deadline has passed.
+        tokio::spawn(async move {
+            if target.is_none() || call.jobs.iter().any(|job| job.redirected.is_some()) {
+                sleep(MIGRATION_PAUSE).await;
+            }
+            for mut job in call.jobs {
+                if job.redirected.get_or_insert(job.queued).elapsed() > self.settings.timeout {
+                    job.fail(&errors::timed_out(self.settings.timeout));
+                    continue;
+                }
+                (job.queued, job.is_asking) = (Instant::now(), is_asking);
+                match &target {
+                    Some(lane) => lane.submit(job),
+                    None => self.submit(job),
+                }
+            }
+        });
+    }
+
+    fn refresh(self: Arc<Self>) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            let Ok(mut refreshed) = self.refreshed.try_lock() else { return };
+            if refreshed.is_some_and(|refreshed| refreshed.elapsed() < REFRESH_PAUSE) {
+                return;
+            }
+            if let Err(error) = self.ask_for_map().await {
+                tracing::debug!(cause = %error, "no Cluster node gave its map of slots");
+            }
+            *refreshed = Some(Instant::now());
+        })
+    }
+}
+
+/// The first and last slot of a range, and its primary.
+type Ranges = Vec<(usize, usize, Address)>;
+
+async fn first_answer(asked: Vec<BoxFuture<'_, Result<Ranges, Error>>>) -> Result<Ranges, Error> {
+    if asked.is_empty() {
+        return Err(Error::invalid("a Cluster needs at least one node"));
+    }
+    let answer = timeout(REFRESH_TIMEOUT, select_ok(asked)).await;
+    answer.map_err(|_| errors::timed_out(REFRESH_TIMEOUT))?.map(|(ranges, _)| ranges)
+}
+
+async fn ranges(link: &Link, asked_host: &str) -> Result<Ranges, Error> {
+    let mut connection = link.get().await?;
+    let reply = redis::cmd("CLUSTER").arg("SLOTS").query_async(&mut connection).await;
+    let reply: Vec<Vec<Value>> = reply.map_err(|error| errors::from_client(&error))?;
+    let range = |range: &Vec<Value>| {
+        let [Value::Int(first), Value::Int(last), Value::Array(primary), ..] = range.as_slice()
+        else {
+            return None;
+        };
+        let [host, Value::Int(port), ..] = primary.as_slice() else { return None };
+        let host =
+            redis::from_redis_value_ref::<String>(host).ok().filter(|host| !is_unnamed(host));
+        let address = (host.unwrap_or_else(|| asked_host.to_owned()), u16::try_from(*port).ok()?);
+        Some((usize::try_from(*first).ok()?, usize::try_from(*last).ok()?, address))
+    };
+    let ranges: Ranges = reply.iter().filter_map(range).collect();
+    if ranges.is_empty() {
+        return Err(errors::from_script("CLUSTERDOWN no node serves any slot"));
+    }
+    Ok(ranges)
+}
+
+/// A node that does not know its own name means the host that it was reached at.
+fn is_unnamed(host: &str) -> bool {
+    matches!(host, "" | "?")
+}
+
+fn address(seed: &ConnectionInfo) -> Address {
+    match seed.addr() {
+        ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } => {
+            (host.clone(), *port)
+        }
+        other => (other.to_string(), 0),
+    }
+}

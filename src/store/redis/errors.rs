@@ -1,0 +1,55 @@
+//! What Redis's errors mean for a limiter.
+
+use std::time::Duration;
+
+use redis::RedisError;
+
+use crate::{Error, ErrorKind};
+
+/// Codes by which a command inside the script says that the server takes no writes at all.
+const OUTAGES: [&str; 6] =
+    ["OOM ", "READONLY ", "MISCONF ", "NOREPLICAS ", "MASTERDOWN ", "CLUSTERDOWN "];
+/// Inside a script, the wording of an ACL refusal depends on the server's version.
+const REFUSALS: [&str; 6] =
+    ["NOAUTH", "WRONGPASS", "NOPERM", "ACL failure", "user executing the script", "uthentication"];
+
+pub(super) fn from_client(error: &RedisError) -> Error {
+    let message = error.to_string();
+    match error.kind() {
+        redis::ErrorKind::AuthenticationFailed => refused(&message),
+        redis::ErrorKind::InvalidClientConfig => Error::invalid(message),
+        _ if error.is_timeout() => {
+            Error::new(ErrorKind::Timeout, format_args!("cannot reach Redis: {message}"))
+        }
+        _ if error.code().is_some() => from_script(&message),
+        _ => Error::new(ErrorKind::Connection, format_args!("cannot reach Redis: {message}")),
+    }
+}
+
+/// An error that the server sent.
+pub(super) fn from_script(message: &str) -> Error {
+    if REFUSALS.iter().any(|refusal| message.contains(refusal)) {
+        return refused(message);
+    }
+    Error::new(ErrorKind::Redis, format_args!("Redis answered: {message}"))
+}
+
+/// Whether one check's error is bound to be every check's.
+pub(super) fn is_outage(error: &Error) -> bool {
+    let message = error.to_string();
+    error.kind() == ErrorKind::Redis && OUTAGES.iter().any(|code| message.contains(code))
+}
+
+pub(crate) fn timed_out(timeout: Duration) -> Error {
+    Error::new(ErrorKind::Timeout, format_args!("Redis did not answer within {timeout:?}"))
+}
+
+fn refused(message: &str) -> Error {
+    Error::new(
+        ErrorKind::Authentication,
+        format_args!(
+            "Redis refused access: {message}; check the user and password in the URL, and the \
+             user's ACL (if it forbids TIME, use TimeSource::Instance)"
+        ),
+    )
+}

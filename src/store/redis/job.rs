@@ -1,0 +1,80 @@
+//! One request to Redis on its way there, and its caller's end of it.
+
+use std::{
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use tokio::{sync::oneshot, time::Instant};
+
+use crate::{
+    Algorithm, Check, Error, ErrorKind,
+    check::Checks,
+    store::{Action, Answer, Failure},
+};
+
+pub(super) struct Job {
+    pub(super) action: Action,
+    pub(super) checks: Checks,
+    pub(super) queued: Instant,
+    /// The Cluster slot of its keys; 0 elsewhere.
+    pub(super) slot: u16,
+    /// Sent here by an `ASK` redirection.
+    pub(super) is_asking: bool,
+    /// When it was first queued, if it has been redirected since.
+    pub(super) redirected: Option<Instant>,
+    pub(super) answer: oneshot::Sender<Answer>,
+}
+
+/// The answer to come. Dropping it withdraws a decision that has not been sent yet; any other
+/// action goes ahead.
+pub(crate) struct Reply(oneshot::Receiver<Answer>);
+
+impl Job {
+    pub(super) fn new(action: Action, checks: Checks) -> (Self, Reply) {
+        let (answer, reply) = oneshot::channel();
+        let job = Self {
+            action,
+            checks,
+            queued: Instant::now(),
+            slot: 0,
+            is_asking: false,
+            redirected: None,
+            answer,
+        };
+        (job, Reply(reply))
+    }
+
+    pub(super) fn is_withdrawn(&self) -> bool {
+        self.action.is_decision() && self.answer.is_closed()
+    }
+
+    /// Roughly its time in the script, with a fixed window as 1.
+    pub(super) fn weight(&self) -> usize {
+        let weigh = |check: &Check| match (check.rule.quota().algorithm(), self.action) {
+            (Algorithm::SlidingLog, Action::Refund(_)) => 32,
+            (algorithm, _) if algorithm.keeps_entries() => 4,
+            _ => 1,
+        };
+        self.checks.iter().map(weigh).sum()
+    }
+
+    pub(super) fn fail(self, error: &Error) {
+        // The caller may have left.
+        let _ = self.answer.send(Failure::answer(error.clone(), self.checks));
+    }
+}
+
+pub(super) fn runtime_ended() -> Error {
+    Error::new(ErrorKind::Connection, "no tokio runtime is running to talk to Redis")
+}
+
+impl Future for Reply {
+    type Output = Answer;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Answer> {
+        Pin::new(&mut self.0).poll(cx).map(|answer| {
+            answer.unwrap_or_else(|_| Failure::answer(runtime_ended(), Checks::new()))
+        })
+    }
+}

@@ -1,0 +1,248 @@
+//! The queue for one server, and the tasks that empty it in batches.
+//!
+//! There is no timer and no standing task. A job that finds no batch in flight starts a worker,
+//! which leaves at once; jobs that arrive meanwhile leave together; a worker ends when it finds
+//! the queue empty. Jobs keep their order, so a batch's deadline comes before that of anything
+//! still queued, and callers need no timers of their own.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use futures_util::future::BoxFuture;
+use parking_lot::{Mutex, MutexGuard};
+use redis::ServerError;
+use tokio::{runtime::Handle, time::timeout_at};
+
+use super::{
+    call::Call,
+    errors,
+    job::{Job, runtime_ended},
+    server::{Interruption, Report, Server, not_a_cluster},
+};
+use crate::{
+    Error, ErrorKind, Key,
+    telemetry::{self, Throttle},
+};
+
+/// Keeps one script near a millisecond.
+const BATCH_WEIGHT: usize = 128;
+/// With two batches in flight, Redis works on one while the other is prepared.
+const EAGER_WORKERS: usize = 2;
+/// More join when jobs pile up or wait, as they do behind a long round trip.
+const MAX_WORKERS: usize = 32;
+const PATIENCE: Duration = Duration::from_micros(500);
+
+/// What a lane needs from the Cluster that it is part of.
+pub(super) trait Topology: Send + Sync {
+    /// Passes on a call that the lane's node refused untouched.
+    fn redirect(self: Arc<Self>, from: &Lane, call: Call, reason: &ServerError);
+    /// Asks the Cluster which node has which slots.
+    fn refresh(self: Arc<Self>) -> BoxFuture<'static, ()>;
+}
+
+pub(super) struct Lane {
+    /// Names the server in logs and metrics.
+    pub(super) node: String,
+    pub(super) server: Server,
+    pub(super) topology: Option<Weak<dyn Topology>>,
+    queue: Mutex<Queue>,
+    warnings: Throttle,
+}
+
+#[derive(Default)]
+struct Queue {
+    jobs: VecDeque<Job>,
+    workers: usize,
+    /// A worker has been spawned and has not taken its first batch yet.
+    is_starting: bool,
+    /// While the breaker is open, every job fails at once with this.
+    outage: Option<Error>,
+}
+
+impl Lane {
+    pub(super) fn new(
+        node: String,
+        server: Server,
+        topology: Option<Weak<dyn Topology>>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            node,
+            server,
+            topology,
+            queue: Mutex::default(),
+            warnings: Throttle::default(),
+        })
+    }
+
+    pub(super) fn submit(self: &Arc<Self>, job: Job) {
+        let mut queue = self.queue.lock();
+        if let Some(outage) = queue.outage.clone() {
+            drop(queue);
+            return job.fail(&outage);
+        }
+        let max_queue = self.server.settings.max_queue;
+        if queue.jobs.len() >= max_queue {
+            drop(queue);
+            let message = format_args!("{max_queue} checks are already waiting for Redis");
+            let error = Error::new(ErrorKind::Overloaded, message);
+            self.warn(&error);
+            return job.fail(&error);
+        }
+        let has_waited =
+            queue.jobs.front().is_some_and(|first| job.queued > first.queued + PATIENCE);
+        queue.jobs.push_back(job);
+        let is_urgent = has_waited || queue.workers < EAGER_WORKERS;
+        self.staff(queue, is_urgent);
+    }
+
+    pub(super) fn is_down(&self) -> bool {
+        self.queue.lock().outage.is_some()
+    }
+
+    /// Sets or clears the outage, failing whatever is queued. Returns whether that is a change.
+    pub(super) fn set_outage(&self, outage: Option<Error>) -> bool {
+        let mut queue = self.queue.lock();
+        let was_down = std::mem::replace(&mut queue.outage, outage.clone()).is_some();
+        if let Some(error) = &outage {
+            let jobs = std::mem::take(&mut queue.jobs);
+            drop(queue);
+            jobs.into_iter().for_each(|job| job.fail(error));
+        }
+        was_down != outage.is_some()
+    }
+
+    /// Starts another worker if the queue needs one.
+    fn staff(self: &Arc<Self>, mut queue: MutexGuard<'_, Queue>, is_urgent: bool) {
+        let is_needed = is_urgent || queue.jobs.len() >= BATCH_WEIGHT;
+        if !is_needed || queue.is_starting || queue.workers >= MAX_WORKERS {
+            return;
+        }
+        queue.workers += 1;
+        queue.is_starting = true;
+        drop(queue);
+        let worker = Worker { lane: self.clone(), is_starting: true, is_counted: true };
+        if let Ok(runtime) = Handle::try_current() {
+            runtime.spawn(worker.run());
+        }
+    }
+
+    async fn send(self: &Arc<Self>, mut jobs: Vec<Job>) {
+        jobs.retain(|job| !job.is_withdrawn());
+        let Some(oldest) = jobs.first() else { return };
+        let timeout = self.server.settings.timeout;
+        let deadline = oldest.queued + timeout;
+        let tag = oldest.checks.first().map_or_else(Key::everyone, |check| check.key.clone());
+
+        let (mut calls, mut report) = (calls(jobs), Report::default());
+        let exchange = timeout_at(deadline, self.server.exchange(&mut calls, &mut report));
+        let failure = match exchange.await {
+            Ok(Ok(())) => None,
+            Ok(Err(Interruption::Cut(error))) => {
+                self.server.link.discard();
+                Some((error, false))
+            }
+            Ok(Err(Interruption::Outage(error))) => Some((error, true)),
+            // If Redis has been answering, the time went in the queue and Redis is not to blame.
+            Err(_) => Some((errors::timed_out(timeout), self.server.silence() >= timeout / 2)),
+        };
+
+        match &failure {
+            Some((error, true)) => self.trip(error, tag.clone()),
+            Some((error, false)) => self.warn(error),
+            None => report.faults.iter().for_each(|fault| self.warn(fault)),
+        }
+        if let Some((error, _)) = failure {
+            calls.into_iter().for_each(|call| call.fail(&error));
+        }
+        for (call, reason) in report.redirected {
+            match self.topology.as_ref().map(Weak::upgrade) {
+                Some(Some(topology)) => topology.redirect(self, call, &reason),
+                // The limiter is gone, and its callers with it.
+                Some(None) => {}
+                None => {
+                    self.warn(&not_a_cluster());
+                    call.fail(&not_a_cluster());
+                }
+            }
+        }
+    }
+
+    fn warn(&self, error: &Error) {
+        telemetry::failed(error);
+        if self.warnings.is_due() {
+            tracing::warn!(node = self.node, cause = %error, "checks failed; the outage policy answers them");
+        }
+    }
+}
+
+/// One call for each Cluster slot, since a script's keys must share one.
+fn calls(mut jobs: Vec<Job>) -> Vec<Call> {
+    let route = |job: &Job| (job.slot, job.is_asking);
+    jobs.sort_by_key(route);
+    let mut calls = Vec::new();
+    while let Some(last) = jobs.last().map(route) {
+        match jobs.partition_point(|job| route(job) < last) {
+            0 => calls.push(Call::new(std::mem::take(&mut jobs))),
+            start => calls.push(Call::new(jobs.split_off(start))),
+        }
+    }
+    calls
+}
+
+struct Worker {
+    lane: Arc<Lane>,
+    is_starting: bool,
+    is_counted: bool,
+}
+
+impl Worker {
+    async fn run(mut self) {
+        while let Some(batch) = self.take() {
+            self.lane.send(batch).await;
+        }
+    }
+
+    /// The next batch. If there is none, the worker is signed off under the same lock, so that no
+    /// job can count on it.
+    fn take(&mut self) -> Option<Vec<Job>> {
+        let mut queue = self.lane.queue.lock();
+        if std::mem::take(&mut self.is_starting) {
+            queue.is_starting = false;
+        }
+        if queue.jobs.is_empty() {
+            queue.workers -= 1;
+            self.is_counted = false;
+            return None;
+        }
+        let mut weight = 0;
+        let fits = |job: &&Job| {
+            let had_room = weight < BATCH_WEIGHT;
+            weight += job.weight();
+            had_room
+        };
+        let size = queue.jobs.iter().take_while(fits).count();
+        let batch = queue.jobs.drain(..size).collect();
+        let is_urgent = !queue.jobs.is_empty() && queue.workers < EAGER_WORKERS;
+        self.lane.staff(queue, is_urgent);
+        Some(batch)
+    }
+}
+
+/// Signs off a worker whose runtime has ended, so that the lane works again on another.
+impl Drop for Worker {
+    fn drop(&mut self) {
+        if !self.is_counted {
+            return;
+        }
+        let mut queue = self.lane.queue.lock();
+        queue.workers -= 1;
+        queue.is_starting &= !self.is_starting;
+        let orphans =
+            if queue.workers == 0 { std::mem::take(&mut queue.jobs) } else { VecDeque::new() };
+        drop(queue);
+        orphans.into_iter().for_each(|job| job.fail(&runtime_ended()));
+    }
+}

@@ -1,0 +1,96 @@
+//! The connection to one server.
+//!
+//! Batches share one multiplexed connection, made by the pool but kept out of its rotation. A
+//! checked-out connection would cost a `PING` each time, queue behind the application's own
+//! commands, hide why it could not be made, and could not be thrown away when it goes bad.
+
+use std::{sync::Arc, time::Duration};
+
+use bb8_redis::bb8::{ManageConnection, Pool};
+use futures_util::{FutureExt, future::BoxFuture};
+use parking_lot::Mutex;
+use redis::{RedisError, RedisResult, aio::MultiplexedConnection};
+use tokio::time::Instant;
+
+use super::errors;
+use crate::Error;
+
+/// A connection that has been quiet this long is tested before use.
+const QUIET: Duration = Duration::from_micros(500);
+/// One that has been quiet this long is replaced: NAT gateways drop them without a word.
+const STALE: Duration = Duration::from_secs(180);
+/// The limiter has its own deadline, and the client's must not come first.
+const NO_TIMEOUT: Duration = Duration::from_secs(86_400);
+
+/// A bb8 pool of any manager whose connections are multiplexed ones.
+pub(crate) trait Connector: Send + Sync + 'static {
+    fn connect(&self) -> BoxFuture<'_, RedisResult<MultiplexedConnection>>;
+}
+
+impl<M> Connector for Pool<M>
+where
+    M: ManageConnection<Connection = MultiplexedConnection, Error = RedisError>,
+{
+    fn connect(&self) -> BoxFuture<'_, RedisResult<MultiplexedConnection>> {
+        self.dedicated_connection().boxed()
+    }
+}
+
+/// A pool with no timers of its own, so that it needs no runtime until it connects.
+pub(super) fn pool<M>(manager: M) -> Arc<dyn Connector>
+where
+    M: ManageConnection<Connection = MultiplexedConnection, Error = RedisError>,
+{
+    Arc::new(Pool::builder().max_lifetime(None).idle_timeout(None).build_unchecked(manager))
+}
+
+pub(super) struct Link {
+    connector: Arc<dyn Connector>,
+    live: Mutex<Option<(MultiplexedConnection, Instant)>>,
+    /// Lets one batch connect while the others wait for it.
+    connecting: tokio::sync::Mutex<()>,
+}
+
+impl Link {
+    pub(super) fn new(connector: Arc<dyn Connector>) -> Self {
+        Self { connector, live: Mutex::new(None), connecting: tokio::sync::Mutex::new(()) }
+    }
+
+    pub(super) async fn get(&self) -> Result<MultiplexedConnection, Error> {
+        if let Some(connection) = self.open() {
+            return Ok(connection);
+        }
+        let _turn = self.connecting.lock().await;
+        if let Some(connection) = self.open() {
+            return Ok(connection);
+        }
+        #[cfg(feature = "tls")]
+        super::tls::choose_provider();
+        let mut connection =
+            self.connector.connect().await.map_err(|error| errors::from_client(&error))?;
+        connection.set_response_timeout(NO_TIMEOUT);
+        *self.live.lock() = Some((connection.clone(), Instant::now()));
+        Ok(connection)
+    }
+
+    pub(super) fn discard(&self) {
+        self.live.lock().take();
+    }
+
+    fn open(&self) -> Option<MultiplexedConnection> {
+        let mut live = self.live.lock();
+        let (connection, used) = live.as_mut()?;
+        let now = Instant::now();
+        let quiet = now - std::mem::replace(used, now);
+        let is_open = quiet < QUIET || (quiet < STALE && !is_closed(connection));
+        is_open.then(|| connection.clone()).or_else(|| live.take().and(None))
+    }
+}
+
+/// Whether the server has closed `connection`, found out without a round trip.
+///
+/// A failed call cannot be repeated, since the client does not say if it was sent. But a closed
+/// connection refuses a command at once, and an open one skips a command whose caller has left.
+fn is_closed(connection: &mut MultiplexedConnection) -> bool {
+    matches!(connection.send_packed_command(&redis::cmd("PING")).now_or_never(), Some(Err(_)))
+}

@@ -1,0 +1,172 @@
+//! Sends calls to one server until each is answered, keeping track of the server's clock.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use redis::{RedisResult, ServerError, Value, aio::MultiplexedConnection};
+use tokio::time::Instant;
+
+use super::{
+    GRACE_MS, Settings,
+    call::Call,
+    command::{Timing, command},
+    errors,
+    link::{Connector, Link},
+    reply,
+};
+use crate::{Error, ErrorKind, TimeSource, store::time::Moment, telemetry};
+
+pub(super) struct Server {
+    pub(super) settings: Arc<Settings>,
+    pub(super) link: Link,
+    time: Mutex<ServerTime>,
+}
+
+struct ServerTime {
+    /// The server's clock less this instance's, in milliseconds.
+    offset: i64,
+    latest: u64,
+    answered: Instant,
+}
+
+/// What became of an exchange, besides the answers that went to callers.
+#[derive(Default)]
+pub(super) struct Report {
+    /// Calls that a Cluster node refused untouched, with its reason.
+    pub(super) redirected: Vec<(Call, ServerError)>,
+    /// Errors that concern single checks.
+    pub(super) faults: Vec<Error>,
+}
+
+pub(super) enum Interruption {
+    /// The connection broke, so the calls may or may not have run.
+    Cut(Error),
+    /// The server cannot be reached, or cannot serve.
+    Outage(Error),
+}
+
+impl Server {
+    pub(super) fn new(settings: Arc<Settings>, connector: Arc<dyn Connector>) -> Self {
+        let time = Mutex::new(ServerTime { offset: 0, latest: 0, answered: Instant::now() });
+        Self { settings, link: Link::new(connector), time }
+    }
+
+    /// How long ago the script last answered.
+    pub(super) fn silence(&self) -> Duration {
+        self.time.lock().answered.elapsed()
+    }
+
+    /// Answers `calls`, or leaves in it those that it could not. A call is sent again only after
+    /// the server has said that it did not run.
+    pub(super) async fn exchange(
+        &self,
+        calls: &mut Vec<Call>,
+        report: &mut Report,
+    ) -> Result<(), Interruption> {
+        let (mut leeway, mut with_source, mut outage) = (0, false, None);
+        while !calls.is_empty() && outage.is_none() {
+            let mut connection = self.link.get().await.map_err(Interruption::Outage)?;
+            let (timing, sent) = (self.timing(leeway), Instant::now());
+            let replies = self.send(&mut connection, calls, timing, with_source).await;
+            let replies =
+                replies.map_err(|error| Interruption::Cut(errors::from_client(&error)))?;
+            telemetry::answered(calls.iter().map(|call| call.jobs.len()).sum(), sent.elapsed());
+
+            with_source = false;
+            for (call, reply) in std::mem::take(calls).into_iter().zip(replies) {
+                match reply {
+                    Value::Array(values) => match self.observe(&values, timing) {
+                        // The window turned on the way. A second try may be late, or a period
+                        // shorter than the round trip could never be met.
+                        Ok(_) if values.len() == 1 => {
+                            leeway = GRACE_MS / 2;
+                            calls.push(call);
+                        }
+                        Ok(moment) => {
+                            report.faults.extend(call.deliver(&values[1..], moment, timing.named))
+                        }
+                        Err(error) => outage = Some(keep(calls, call, error)),
+                    },
+                    Value::ServerError(error) => match error.code() {
+                        "NOSCRIPT" => {
+                            with_source = true;
+                            calls.push(call);
+                        }
+                        "MOVED" | "ASK" | "TRYAGAIN" | "CROSSSLOT" => {
+                            report.redirected.push((call, error))
+                        }
+                        code => {
+                            let message = format!("{code} {}", error.details().unwrap_or_default());
+                            outage = Some(keep(calls, call, errors::from_script(&message)));
+                        }
+                    },
+                    other => outage = Some(keep(calls, call, reply::unexpected(Some(&other)))),
+                }
+            }
+            outage = outage
+                .or_else(|| report.faults.iter().find(|fault| errors::is_outage(fault)).cloned());
+        }
+        outage.map_or(Ok(()), |error| Err(Interruption::Outage(error)))
+    }
+
+    /// One reply for each call. `EVAL` caches the script, so only the first call needs its source.
+    async fn send(
+        &self,
+        connection: &mut MultiplexedConnection,
+        calls: &[Call],
+        timing: Timing,
+        with_source: bool,
+    ) -> RedisResult<Vec<Value>> {
+        let is_asking = |call: &Call| call.jobs.first().is_some_and(|job| job.is_asking);
+        if let [call] = calls
+            && !is_asking(call)
+        {
+            let command = command(call, &self.settings, timing, with_source);
+            return Ok(vec![connection.send_packed_command(&command).await?]);
+        }
+        let mut pipeline = redis::Pipeline::with_capacity(calls.len());
+        for (index, call) in calls.iter().enumerate() {
+            if is_asking(call) {
+                pipeline.cmd("ASKING");
+            }
+            pipeline.add_command(command(call, &self.settings, timing, with_source && index == 0));
+        }
+        let mut replies =
+            connection.send_packed_commands(&pipeline, 0, pipeline.len()).await?.into_iter();
+        Ok(calls
+            .iter()
+            .map(|call| replies.nth(is_asking(call).into()).unwrap_or_default())
+            .collect())
+    }
+
+    fn timing(&self, leeway: u64) -> Timing {
+        let (own, time) = (self.settings.clock.now_ms(), self.time.lock());
+        let given = (self.settings.time_source == TimeSource::Instance).then_some(own);
+        let expected = given.unwrap_or(own.saturating_add_signed(time.offset));
+        Timing { given, floor: time.latest, named: Moment::new(expected, time.latest).now, leeway }
+    }
+
+    /// Learns the server's time from a reply, and returns the moment at which the script decided.
+    fn observe(&self, values: &[Value], timing: Timing) -> Result<Moment, Error> {
+        let shown = reply::number(&mut values.iter())?;
+        let mut time = self.time.lock();
+        time.offset = (shown as i64).saturating_sub_unsigned(self.settings.clock.now_ms());
+        time.latest = Moment::new(shown, time.latest).now;
+        time.answered = Instant::now();
+        Ok(Moment::new(shown, timing.floor))
+    }
+}
+
+/// Leaves `call` for the caller to fail with `error`.
+fn keep(calls: &mut Vec<Call>, call: Call, error: Error) -> Error {
+    calls.push(call);
+    error
+}
+
+/// The error for a redirection that nothing will follow.
+pub(super) fn not_a_cluster() -> Error {
+    Error::new(
+        ErrorKind::InvalidInput,
+        "this Redis is a Cluster node; connect with a redis+cluster:// URL or Store::cluster",
+    )
+}

@@ -47,7 +47,13 @@ async fn load() -> Result<HashMap<String, [Check; 2]>> {
     let path =
         settings::text("PLANS_FILE", concat!(env!("CARGO_MANIFEST_DIR"), "/examples/plans.toml"));
     let text = tokio::fs::read_to_string(&path).await.context(path.clone())?;
-    let file: File = toml::from_str(&text).context(path.clone())?;
+    // Without its input, an error names the entry instead of quoting a line that may hold a key.
+    let file: File = toml::from_str(&text)
+        .map_err(|mut error| {
+            error.set_input(None);
+            error
+        })
+        .context(path.clone())?;
     let mut by_api_key = HashMap::new();
     for (name, User { api_key, organisation, plan }) in file.users {
         let quotas = file.plans.get(&plan);

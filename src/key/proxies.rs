@@ -67,14 +67,15 @@ fn range(text: &str) -> Result<IpNet, Error> {
                 "trusted proxy {text:?} is no address or range, such as 10.0.0.0/8"
             ))
         })?;
+    // Addresses are unmapped before they are compared, so IPv4-in-IPv6 ranges are too.
+    let range = match (range.addr().to_canonical(), range.prefix_len().checked_sub(96)) {
+        (IpAddr::V4(address), Some(bits)) => Ipv4Net::new(address, bits).map_or(range, IpNet::V4),
+        _ => range,
+    };
     if range.prefix_len() == 0 {
         return Err(Error::invalid(format_args!(
             "trusting {range} would let every client choose its own address; use TrustedProxies::hops"
         )));
     }
-    // Addresses are unmapped before they are compared, so IPv4-in-IPv6 ranges are too.
-    Ok(match (range.addr().to_canonical(), range.prefix_len().checked_sub(96)) {
-        (IpAddr::V4(address), Some(bits)) => Ipv4Net::new(address, bits).map_or(range, IpNet::V4),
-        _ => range,
-    })
+    Ok(range)
 }

@@ -65,13 +65,14 @@ fn parse(text: &str) -> Result<Quota, Error> {
     skip(&mut words, &["r", "req", "reqs", "request", "requests"]);
 
     let quota = if skip(&mut words, &["/", "per", "every", "a", "an"]) {
+        if words.iter().any(|word| *word == "/" || word.eq_ignore_ascii_case("per")) {
+            return Err(Error::invalid("it has two periods; give each quota its own rule"));
+        }
         let (period, algorithm) = words.split_at(period_length(words));
         let quota = Quota::new(count, parse_span(&period.join(" "))?)?;
         match algorithm {
             [] => quota,
-            _ if algorithm.contains(&"/") => {
-                return Err(Error::invalid("it has two periods; give each quota its own rule"));
-            }
+
             _ => quota.with_algorithm(algorithm.join(" ").parse()?)?,
         }
     } else if skip(&mut words, &["concurrent", "concurrency"]) && words.is_empty() {

@@ -1,0 +1,159 @@
+//! tower-redis-rate-limit side by side with other limiters. docs/performance.md has the method.
+//!
+//! Arguments name the parts to run; with none, all run. `ROUNDS` and `SECONDS` set their length,
+//! `ONLY` keeps one contender for a profiler, and `CHART` is a path for the chart.
+
+mod contenders;
+mod footprint;
+mod load;
+mod race;
+mod report;
+mod served;
+mod servers;
+
+use std::{env, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use tower_redis_rate_limit::Quota;
+
+use crate::{
+    contenders::Contender::{self, Crate, Governor, Multiplexed, Ours, Pooled},
+    load::{Callers, Load},
+    race::Race,
+    served::{QUOTA, Serve},
+    servers::{Redis, delayed},
+};
+
+const CHARTED: [&str; 4] = ["hot", "zipf", "uniform", "flood"];
+const OTHER_PARTS: [&str; 4] = ["wrk", "redis-memory", "process-memory", "cluster"];
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let arguments: Vec<String> = env::args().skip(1).collect();
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["serve", name, url, port] => named(name)?.with(url, QUOTA, Serve(port.parse()?)).await,
+        ["grow", state, url] => footprint::grow(state, url).await,
+        ref parts => run(parts).await,
+    }
+}
+
+fn named(name: &str) -> Result<Contender> {
+    Contender::ALL
+        .into_iter()
+        .find(|contender| contender.name() == name)
+        .context("no such contender")
+}
+
+async fn run(parts: &[&str]) -> Result<()> {
+    load::watch_for_warnings();
+    let rounds: usize = env::var("ROUNDS").map_or(Ok(5), |text| text.parse()).context("ROUNDS")?;
+    let seconds: u64 = env::var("SECONDS").map_or(Ok(2), |text| text.parse()).context("SECONDS")?;
+    ensure!(rounds > 0 && seconds > 0, "ROUNDS and SECONDS are at least 1");
+    let only = env::var("ONLY").ok().map(|name| named(&name)).transpose()?;
+    let (redis, duration) = (Redis::start(&[])?, Duration::from_secs(seconds));
+
+    let load = |callers: Callers| Load { callers, tasks: 256, duration };
+    let (hot, zipf) = (load(Callers::uniform(1)), load(Callers::zipf(100_000)));
+    let uniform = load(Callers::uniform(100_000));
+    let races = races(&redis, &hot, &zipf, &uniform)?;
+    let known: Vec<&str> = races.iter().map(|(part, _)| *part).chain(OTHER_PARTS).collect();
+    ensure!(parts.iter().all(|part| known.contains(part)), "the parts are: {}", known.join(" "));
+    let is_chosen = |part: &str| parts.is_empty() || parts.contains(&part);
+
+    let mut charted = Vec::new();
+    for (part, mut race) in races.into_iter().filter(|(part, _)| is_chosen(part)) {
+        race.contenders.retain(|contender| only.is_none_or(|only| only == *contender));
+        let scores = race.run(&redis, rounds).await?;
+        report::print(race.title, &scores);
+        charted.extend(CHARTED.contains(&part).then_some((race.title, scores)));
+    }
+    if let Ok(path) = env::var("CHART") {
+        std::fs::write(path, report::chart(&charted))?;
+    }
+    if is_chosen("wrk") {
+        served::compare(
+            &redis,
+            &[Ours, Crate, Multiplexed, Pooled, Governor],
+            rounds,
+            2 * duration,
+        )
+        .await?;
+    }
+    if is_chosen("redis-memory") {
+        footprint::redis_memory(&redis).await?;
+    }
+    if is_chosen("process-memory") {
+        footprint::process_memory(&redis)?;
+    }
+    if is_chosen("cluster") {
+        footprint::cluster_cpu(
+            &[("One hot key", hot), ("Zipf", zipf), ("Uniform", uniform)],
+            QUOTA,
+        )
+        .await?;
+    }
+    Ok(())
+}
+
+fn races(
+    redis: &Redis,
+    hot: &Load,
+    zipf: &Load,
+    uniform: &Load,
+) -> Result<Vec<(&'static str, Race)>> {
+    let race = |title: &'static str, load: &Load| Race {
+        title,
+        load: load.clone(),
+        quota: QUOTA,
+        contenders: vec![Ours, Crate, Multiplexed, Pooled, Governor],
+        url: redis.url(),
+    };
+    let exact = |title, load: &Load| Race {
+        contenders: vec![Ours, Crate, Multiplexed, Pooled],
+        ..race(title, load)
+    };
+    let algorithm = |title, quota: &str| {
+        anyhow::Ok(Race {
+            quota: quota.parse()?,
+            contenders: vec![Ours, Crate],
+            ..race(title, zipf)
+        })
+    };
+    let distant = |title, millis| {
+        let port = delayed(redis.port, Duration::from_millis(millis))?;
+        anyhow::Ok(Race { url: format!("redis://127.0.0.1:{port}"), ..exact(title, zipf) })
+    };
+    let million = Load { callers: Callers::uniform(1_000_000), ..uniform.clone() };
+    Ok(vec![
+        (
+            "hot",
+            Race { contenders: Contender::ALL.into(), ..race("One hot key, all allowed", hot) },
+        ),
+        ("zipf", race("100,000 keys, Zipf", zipf)),
+        ("uniform", race("100,000 keys, uniform", uniform)),
+        (
+            "flood",
+            Race {
+                quota: Quota::per_second(100),
+                ..race("A flood on one key, limit 100 a second", hot)
+            },
+        ),
+        ("lone", exact("One caller at a time", &Load { tasks: 1, ..hot.clone() })),
+        ("token-bucket", algorithm("Token bucket, Zipf", "1000/s token-bucket burst=1000000000")?),
+        ("sliding-window", algorithm("Sliding window, Zipf", "1000000000/hour sliding-window")?),
+        (
+            "second",
+            Race {
+                quota: Quota::per_second(1_000),
+                ..exact("100,000 keys, uniform, one-second windows", uniform)
+            },
+        ),
+        ("keys", exact("1,000,000 keys, uniform", &million)),
+        (
+            "tasks",
+            exact("2,560 tasks, 100,000 keys, uniform", &Load { tasks: 2_560, ..uniform.clone() }),
+        ),
+        ("1ms", distant("1 ms of added round trip, Zipf", 1)?),
+        ("5ms", distant("5 ms of added round trip, Zipf", 5)?),
+    ])
+}

@@ -1,0 +1,60 @@
+//! Scores as Markdown, and as a chart.
+
+use std::fmt::Write;
+
+use crate::{contenders::Contender, race::Score};
+
+fn fastest_peer(scores: &[Score]) -> f64 {
+    let peers = scores.iter().filter(|score| score.contender.is_exact_peer());
+    peers.map(|score| score.per_second).fold(0.0, f64::max)
+}
+
+pub fn print(title: &str, scores: &[Score]) {
+    println!("\n### {title}\n");
+    println!(
+        "| | Decisions a second | Over the fastest exact peer | Redis CPU, µs each | Calls per 1,000 |"
+    );
+    println!("|---|--:|--:|--:|--:|");
+    for Score { contender, per_second, redis_micros, calls_per_thousand } in scores {
+        let (name, thousands, ratio) =
+            (contender.name(), per_second / 1e3, per_second / fastest_peer(scores));
+        println!(
+            "| {name} | {thousands:.1}k | {ratio:.2} | {redis_micros:.2} | {calls_per_thousand:.2} |"
+        );
+    }
+}
+
+pub fn chart(races: &[(&str, Vec<Score>)]) -> String {
+    let fastest = races
+        .iter()
+        .flat_map(|(_, scores)| scores)
+        .map(|score| score.per_second)
+        .fold(0.0, f64::max);
+    let (mut shapes, mut y) = (String::new(), 6);
+    for (title, scores) in races {
+        y += 26;
+        let _ = writeln!(shapes, r#"<text x="10" y="{y}" font-weight="bold">{title}</text>"#);
+        for Score { contender, per_second, .. } in scores {
+            y += 18;
+            let colour = match contender {
+                Contender::Ours | Contender::Leased => "#1565c0",
+                Contender::Governor => "#d5d5d5",
+                _ => "#8a8a8a",
+            };
+            let (name, width, top) = (contender.name(), per_second / fastest * 470.0, y - 11);
+            let (label_x, thousands) = (186.0 + width, per_second / 1e3);
+            let _ = writeln!(
+                shapes,
+                r#"<text x="174" y="{y}" text-anchor="end">{name}</text><rect x="180" y="{top}" width="{width:.1}" height="14" fill="{colour}"/><text x="{label_x:.1}" y="{y}">{thousands:.0}k</text>"#
+            );
+        }
+    }
+    format!(
+        r#"<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{}" font-family="sans-serif" font-size="12">
+<rect width="100%" height="100%" fill="white"/>
+<text x="710" y="18" text-anchor="end">decisions a second</text>
+{shapes}</svg>
+"#,
+        y + 14
+    )
+}

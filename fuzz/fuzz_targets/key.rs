@@ -1,0 +1,24 @@
+//! Different keys are spelled differently, and every spelling is short and has no Redis syntax.
+
+#![no_main]
+
+use tower_redis_rate_limit::Key;
+
+libfuzzer_sys::fuzz_target!(|parts: (&[u8], &[u8], &[u8], &[u8])| {
+    let (a, b, c, d) = parts;
+    let shapes = |first: &[u8], second: &[u8]| {
+        let key = Key::from(first);
+        let nested = [key.and(second).and(first), key.and(Key::from(second).and(first))];
+        [[key.and(second), key.within(second)], nested, [Key::secret(first), key]].concat()
+    };
+    let (left, right) = (shapes(a, b), shapes(c, d));
+    for (shape, key) in left.iter().enumerate() {
+        let text = key.to_string();
+        assert!((1..=48).contains(&text.len()));
+        assert!(text.bytes().all(|byte| byte.is_ascii_graphic() && !b"{}*?[]\\".contains(&byte)));
+        for (other_shape, other) in right.iter().enumerate() {
+            let is_same = shape == other_shape && a == c && (shape >= 4 || b == d);
+            assert_eq!(text == other.to_string(), is_same);
+        }
+    }
+});

@@ -1,0 +1,175 @@
+use futures_util::{FutureExt, future::join_all};
+use tower_redis_rate_limit::{Check, ErrorKind, Key, OutagePolicy, RateLimiter, Source, Store};
+
+use crate::support::*;
+
+async fn source(limiter: &RateLimiter, key: &str) -> Source {
+    limiter.check(rule("1000000/day"), key).await.unwrap().source()
+}
+
+#[tokio::test]
+async fn callers_spread_over_the_shards_and_everything_works_there() {
+    let (cluster, clock) = (Cluster::start().await, clock());
+    let own_client = Store::cluster([redis::Client::open(cluster.nodes[2].url()).unwrap()]);
+    let limiters = [
+        on(&clock).connect(cluster.url()).await.unwrap(),
+        on(&clock).connect_lazy(own_client).unwrap(),
+    ];
+    for algorithm in ALGORITHMS {
+        let rule = holding(3, "hour", algorithm).with_lockout(ms(1_000)).unwrap();
+        let checks = limiters
+            .iter()
+            .flat_map(|limiter| (0..60).map(|caller| passing(limiter, &rule, caller, 4)));
+        assert_eq!(join_all(checks).await.into_iter().sum::<usize>(), 60 * 3, "{algorithm}");
+
+        limiters[1].reset(&rule, 7).await.unwrap();
+        limiters[1].settle(&spend(&limiters[0], &rule, "7", 3).await, &rule, 1).await.unwrap();
+        assert_eq!(left(&limiters[0], &rule, 7).await, 2);
+        limiters[1].block(&rule, 7, ms(5)).await.unwrap();
+        assert_eq!(spend(&limiters[0], &rule, "7", 1).await.retry_after(), Some(ms(5)));
+    }
+    assert!(cluster.nodes.iter().all(|node| node.keys().len() > 100));
+
+    let held = burst(&limiters[0], &rule("2 concurrent"), "alice", 3).await;
+    assert_eq!((allowed(&held), left(&limiters[1], &rule("2 concurrent"), "alice").await), (2, 0));
+    drop(held);
+    assert_eq!(left(&limiters[0], &rule("2 concurrent"), "alice").await, 2);
+
+    // A batch is one write to each node, and rules that share a caller or a partition one script.
+    cluster.nodes.iter().for_each(Redis::reset_calls);
+    let total = |label: &str| cluster.nodes.iter().map(|node| node.info(label)).sum::<u64>();
+    join_all((0..90).map(|caller| limiters[0].check(rule("9/s"), caller))).await;
+    assert!(total("total_reads_processed:") < 45);
+    cluster.nodes.iter().for_each(Redis::reset_calls);
+    let keys =
+        [Key::from("acme"), Key::from("alice").within("acme"), Key::from("bob").within("acme")];
+    let checks =
+        keys.iter().flat_map(|key| ["9/s", "9/day"].map(|quota| Check::new(rule(quota), key)));
+    assert_eq!(limiters[0].check_all(checks).await.unwrap().source(), Source::Store);
+    assert_eq!(total("cmdstat_evalsha:calls="), 1);
+
+    let plain = join_all(cluster.nodes.iter().map(|node| patient().connect(node.url()))).await;
+    assert!(
+        plain
+            .into_iter()
+            .filter_map(Result::err)
+            .any(|error| error.to_string().contains("redis+cluster://"))
+    );
+}
+
+#[tokio::test]
+async fn rules_across_slots_never_pass_a_limit_and_a_denial_is_refunded() {
+    let cluster = Cluster::start().await;
+    let limiter = on(&clock()).connect(cluster.url()).await.unwrap();
+    let keys = [0, 1, 2].map(|shard| cluster.key_on(shard));
+    for algorithm in ["fixed-window", "sliding-log", "sliding-window", "token-bucket"] {
+        let rules = [100, 3, 50].map(|count| holding(count, "hour", algorithm));
+        let checks = || rules.iter().zip(&keys).map(|(rule, key)| Check::new(rule, key));
+        let decisions =
+            join_all((0..20).map(|_| limiter.check_all(checks()).map(Result::unwrap))).await;
+        assert_eq!(allowed(&decisions), 3);
+        assert!(decisions.iter().all(|decision| decision.source() == Source::Store));
+        for decision in [limiter.check_all(checks()).await, limiter.peek_all(checks()).await] {
+            assert!(
+                decision
+                    .unwrap()
+                    .outcomes()
+                    .iter()
+                    .map(|outcome| outcome.remaining())
+                    .eq([97, 0, 47])
+            );
+        }
+    }
+}
+
+#[tokio::test]
+async fn resharding_under_load_loses_and_repeats_nothing() {
+    let cluster = Cluster::start().await;
+    let (key, rule) = (cluster.key_on(0), rule("1000000/hour token-bucket"));
+    let (limiter, slot) = (on(&clock()).connect(cluster.url()).await.unwrap(), cluster.slot(&key));
+    assert_eq!(passing(&limiter, &rule, &key, 1).await, 1);
+    let (stop, stopping) = tokio::sync::watch::channel(false);
+    let load = async {
+        let mut passed = 1;
+        while !*stopping.borrow() {
+            passed += passing(&limiter, &rule, &key, 5).await as u64;
+        }
+        passed
+    };
+    let reshard = async {
+        for (from, to) in [(0, 1), (1, 2)] {
+            let (source, target) = (&cluster.nodes[from], &cluster.nodes[to]);
+            let served = async |node: &Redis| {
+                node.reset_calls();
+                eventually("checks", async || node.calls("set") > 3).await;
+            };
+            target.exec(&format!("CLUSTER SETSLOT {slot} IMPORTING {}", cluster.id(from)));
+            source.exec(&format!("CLUSTER SETSLOT {slot} MIGRATING {}", cluster.id(to)));
+            served(source).await;
+            for key in source.run::<Vec<String>>(&format!("CLUSTER GETKEYSINSLOT {slot} 100")) {
+                source.exec(&format!("MIGRATE 127.0.0.1 {} {key} 0 5000", target.port));
+            }
+            served(target).await;
+            assert!(target.calls("asking") > 0);
+            for node in [target, source, &cluster.nodes[3 - from - to]] {
+                node.exec(&format!("CLUSTER SETSLOT {slot} NODE {}", cluster.id(to)));
+            }
+            served(target).await;
+        }
+        stop.send_replace(true);
+    };
+    let (passed, ()) = tokio::join!(load, reshard);
+    assert_eq!(left(&limiter, &rule, &key).await, 1_000_000 - passed);
+}
+
+#[tokio::test]
+async fn dead_shard_affects_only_its_own_keys_until_its_replica_takes_over() {
+    let mut cluster = Cluster::start().await;
+    cluster.add_replica(0).await;
+    let (lost, kept) = (cluster.key_on(0), cluster.key_on(1));
+    let limiter =
+        on(&clock()).on_outage(OutagePolicy::refuse()).connect(cluster.url()).await.unwrap();
+    assert_eq!(passing(&limiter, &rule("5/hour"), &lost, 3).await, 3);
+    eventually("replication", async || !cluster.nodes[3].keys().is_empty()).await;
+
+    cluster.nodes[0].kill();
+    assert_eq!(source(&limiter, &lost).await, Source::OutageRefuse);
+    let both =
+        limiter.check_all([&kept, &lost].map(|key| Check::new(rule("5/hour"), key))).await.unwrap();
+    assert_eq!(
+        (both.source(), left(&limiter, &rule("5/hour"), &kept).await),
+        (Source::OutageRefuse, 5)
+    );
+    eventually("the failover", async || {
+        assert_eq!(source(&limiter, &kept).await, Source::Store);
+        source(&limiter, &lost).await == Source::Store
+    })
+    .await;
+    assert_eq!(passing(&limiter, &rule("5/hour"), &lost, 5).await, 2);
+
+    let from_a_dead_seed = patient().connect_lazy(cluster.url()).unwrap();
+    recovered(&from_a_dead_seed, &lost).await;
+}
+
+#[tokio::test]
+async fn frozen_shard_and_a_cluster_that_is_down_are_outages() {
+    let cluster = Cluster::start().await;
+    let (lost, kept) = (cluster.key_on(0), cluster.key_on(1));
+    let limiter = patient().timeout(ms(1_500)).connect(cluster.url()).await.unwrap();
+    cluster.nodes[0].freeze();
+    let (frozen, alive) = tokio::join!(limiter.check(rule("9/s"), &lost), source(&limiter, &kept));
+    assert_eq!(
+        (frozen.unwrap().cause().unwrap().kind(), alive),
+        (ErrorKind::Timeout, Source::Store)
+    );
+    assert_eq!(source(&limiter, &kept).await, Source::Store);
+
+    cluster.nodes[1].exec("CONFIG SET cluster-require-full-coverage yes");
+    let is_down = async || {
+        format!("{:?}", limiter.check(rule("999999/s"), &kept).await).contains("CLUSTERDOWN")
+    };
+    eventually("CLUSTERDOWN", is_down).await;
+    cluster.nodes[0].thaw();
+    recovered(&limiter, &lost).await;
+    recovered(&limiter, &kept).await;
+}

@@ -1,0 +1,86 @@
+use redis::sentinel::{SentinelClient, SentinelServerType};
+use tower_redis_rate_limit::{ErrorKind, RateLimiter};
+
+use crate::support::*;
+
+struct Watched {
+    master: Redis,
+    replica: Redis,
+    sentinel: Redis,
+    limiter: RateLimiter,
+}
+
+/// A master whose replica has seen 3 of alice's 5 spent.
+async fn watched() -> Watched {
+    let master = Redis::with("repl-diskless-sync-delay 0");
+    let replica = Redis::with(&format!("replicaof 127.0.0.1 {}", master.port));
+    eventually("the replica", async || {
+        master.run::<String>("INFO replication").contains("state=online")
+    })
+    .await;
+    let sentinel = Redis::sentinel(&format!(
+        "sentinel monitor main 127.0.0.1 {} 1\nsentinel down-after-milliseconds main 1500\n\
+         sentinel failover-timeout main 3000",
+        master.port
+    ));
+    let is_known = async || {
+        format!("{:?}", sentinel.run::<redis::Value>("SENTINEL REPLICAS main")).contains("\"ok\"")
+    };
+    eventually("the Sentinel", is_known).await;
+    let url =
+        format!("redis+sentinel://127.0.0.1:{}, 127.0.0.1:{}/main", free_port(), sentinel.port);
+    let limiter = on(&clock()).connect(url).await.unwrap();
+    assert_eq!(passing(&limiter, &rule("5/hour"), "alice", 3).await, 3);
+    eventually("replication", async || !replica.keys().is_empty()).await;
+    Watched { master, replica, sentinel, limiter }
+}
+
+#[tokio::test]
+async fn follows_a_failover_when_the_master_dies() {
+    let Watched { mut master, replica: _replica, sentinel, limiter } = watched().await;
+    master.kill();
+    recovered(&limiter, "bob").await;
+    assert_eq!(passing(&limiter, &rule("5/hour"), "alice", 1).await, 1);
+
+    let own = SentinelClient::build(vec![sentinel.url()], "main", None, SentinelServerType::Master)
+        .unwrap();
+    assert_eq!(
+        passing(&on(&clock()).connect(own).await.unwrap(), &rule("5/hour"), "alice", 5).await,
+        1
+    );
+}
+
+#[tokio::test]
+async fn follows_a_failover_when_the_master_is_demoted() {
+    let Watched { master, replica, sentinel, limiter } = watched().await;
+    eventually("the failover", async || {
+        sentinel.try_run::<()>(&["SENTINEL", "FAILOVER", "main"]).is_ok()
+    })
+    .await;
+    eventually("the promotion", async || {
+        replica.run::<String>("INFO replication").contains("role:master")
+    })
+    .await;
+    // Unlike the Sentinel's own demotion, this leaves the limiter's connection open.
+    master.exec(&format!("REPLICAOF 127.0.0.1 {}", replica.port));
+    recovered(&limiter, "bob").await;
+    assert_eq!(passing(&limiter, &rule("5/hour"), "alice", 5).await, 2);
+}
+
+#[tokio::test]
+async fn url_gives_both_passwords_and_the_database() {
+    let master = Redis::with("requirepass for-master");
+    let sentinel = Redis::sentinel(&format!(
+        "requirepass for-sentinel\nsentinel monitor main 127.0.0.1 {} 1\nsentinel auth-pass main for-master",
+        master.port
+    ));
+    let connect = |password: &str, name: &str| {
+        let port = sentinel.port;
+        patient().connect(format!(
+            "redis+sentinel://:{password}@127.0.0.1:{port}/{name}/2?sentinel_password=for-sentinel"
+        ))
+    };
+    eventually("the Sentinel", async || connect("for-master", "main").await.is_ok()).await;
+    assert_eq!(connect("wrong", "main").await.unwrap_err().kind(), ErrorKind::Authentication);
+    assert!(connect("for-master", "other").await.unwrap_err().to_string().contains("not found"));
+}

@@ -1,0 +1,54 @@
+use std::process::{Output, Stdio};
+
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::{Child, Command},
+};
+
+/// A running example, killed on drop.
+pub(crate) struct Example {
+    pub(crate) url: String,
+    /// What it printed before it listened.
+    pub(crate) greeting: String,
+    pub(crate) process: Child,
+}
+
+impl Example {
+    pub(crate) async fn serve(name: &str, settings: &[(&str, &str)]) -> Self {
+        let mut process = command(name, settings).stdout(Stdio::piped()).spawn().unwrap();
+        let (mut lines, mut greeting) =
+            (BufReader::new(process.stdout.take().unwrap()).lines(), String::new());
+        loop {
+            let line =
+                lines.next_line().await.unwrap().expect("the example ended before it listened");
+            match line.strip_prefix("listening on ") {
+                Some(url) => return Self { url: url.to_owned(), greeting, process },
+                None => greeting += &line,
+            }
+        }
+    }
+
+    pub(crate) async fn pair(name: &str, settings: &[(&str, &str)]) -> [Self; 2] {
+        [Self::serve(name, settings).await, Self::serve(name, settings).await]
+    }
+
+    pub(crate) async fn run(name: &str, settings: &[(&str, &str)]) -> Output {
+        command(name, settings).output().await.unwrap()
+    }
+}
+
+fn command(name: &str, settings: &[(&str, &str)]) -> Command {
+    let test = std::env::current_exe().unwrap();
+    let program = test.ancestors().nth(2).unwrap().join("examples").join(name);
+    assert!(
+        program.exists(),
+        "plain `cargo test` builds the examples; or run `cargo build --examples`"
+    );
+    let mut command = Command::new(program);
+    command
+        .env_clear()
+        .env("LISTEN", "127.0.0.1:0")
+        .envs(settings.iter().copied())
+        .kill_on_drop(true);
+    command
+}

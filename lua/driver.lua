@@ -21,14 +21,11 @@
 --   lifetime(state)         how long the key must live
 --   report(state, missing)  returns its part of the reply; a denied caller lacks `missing` units
 --   refund(state)           takes `rule.cost` off the charge made at `rule.at`
---   take(callers, renew)    optional: a whole one-rule decision in fewer commands
 
 -- A longer step back is taken as a clock being put right, not as time to sit out.
 local MAX_STEP_BACK = 60000
 -- Debt stops here, which keeps every sum exact.
 local MAX_USAGE = 2e12
--- So many of a batch's counters have their expiry renewed even when `take` sees no need.
-local RENEWED = 16
 
 local plan = cjson.decode(ARGV[1])
 local time = plan.time
@@ -127,13 +124,6 @@ local function adjust(task, at)
   push(0)
 end
 
-local function take(task, at, callers)
-  local rule = task.rules[1]
-  local used = rule.module.take(KEYS[at], rule, callers, at <= RENEWED)
-  length = length + 1
-  reply[length] = used
-end
-
 for _, task in ipairs(plan.tasks) do
   task.width = 0
   for _, rule in ipairs(task.rules) do
@@ -143,13 +133,7 @@ for _, task in ipairs(plan.tasks) do
     rule.horizon = now + math.max(MAX_STEP_BACK, rule.period)
     task.width = task.width + (rule.lockout and 2 or 1)
   end
-  local first = task.rules[1]
-  if task.action == 'charge' and task.width == 1 and first.module.take and not first.shadow
-    and first.cost > 0 and first.cost <= first.capacity then
-    task.run = take
-  else
-    task.run = (task.action == 'charge' or task.action == 'peek') and decide or adjust
-  end
+  task.run = (task.action == 'charge' or task.action == 'peek') and decide or adjust
 end
 
 local at, runs = 1, plan.runs

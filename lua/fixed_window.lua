@@ -30,28 +30,4 @@ function window.refund(key, rule, state)
   end
 end
 
--- Adds first and takes back what does not fit, so that an allowed check is one command.
-function window.take(key, rule, callers, renew)
-  if not rule.expiry then
-    -- Redis formats a number anew for every command, and slowly.
-    rule.expiry = string.format('%d', window.lifetime(key, rule))
-    rule.amounts = {}
-  end
-  local wanted = callers * rule.cost
-  local amount = rule.amounts[callers]
-  if not amount then
-    amount = string.format('%d', wanted)
-    rule.amounts[callers] = amount
-  end
-
-  local used = call('INCRBY', key, amount) - wanted
-  if used + wanted > rule.capacity then
-    local granted = math.max(0, math.floor((rule.capacity - used) / rule.cost))
-    call('SET', key, used + granted * rule.cost, 'PX', rule.expiry)
-  elseif used == 0 or renew then
-    call('PEXPIRE', key, rule.expiry)
-  end
-  return used
-end
-
 return window

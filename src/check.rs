@@ -1,11 +1,6 @@
 use std::{fmt, hash::BuildHasher};
 
-use smallvec::SmallVec;
-
-use crate::{Algorithm, Error, Key, Rule, Rules, rule::HASHER};
-
-/// The checks of one decision. Most have one, which needs no allocation.
-pub(crate) type Checks = SmallVec<[Check; 1]>;
+use crate::{Algorithm, Key, Rule, rule::HASHER};
 
 /// One rule, one key and a cost: a part of a decision.
 ///
@@ -86,27 +81,4 @@ impl fmt::Debug for Check {
             .field("cost", &self.cost)
             .finish()
     }
-}
-
-/// Makes `checks` one decision's worth. Checks of one counter become one check, with their costs
-/// added, under the tighter rule.
-pub(crate) fn combine(checks: impl IntoIterator<Item = Check>) -> Result<Checks, Error> {
-    let mut checks = checks.into_iter();
-    let mut combined = Checks::new();
-    let mut count = 0;
-    for check in checks.by_ref().take(Rules::MAX) {
-        count += 1;
-        let Some(twin) = combined.iter_mut().find(|twin| twin.shares_counter(&check)) else {
-            combined.push(check);
-            continue;
-        };
-        twin.cost = twin.cost.saturating_add(check.cost);
-        if check.rule.quota().capacity() < twin.rule.quota().capacity() {
-            twin.rule = check.rule;
-        }
-    }
-    if checks.next().is_some() {
-        count += 1 + checks.size_hint().0.min(usize::MAX / 2);
-    }
-    Rules::check_count(count).map(|()| combined)
 }

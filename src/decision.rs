@@ -2,16 +2,19 @@ use std::{
     any::Any,
     fmt,
     sync::{
-        Arc, OnceLock,
+        OnceLock,
         atomic::{AtomicU16, Ordering},
     },
     time::Duration,
 };
 
-use crate::{
-    Error, Outcome,
-    outcome::{Fit, Outcomes},
-};
+use smallvec::SmallVec;
+use triomphe::{Arc, UniqueArc};
+
+use crate::{Error, Outcome, outcome::Fit};
+
+/// Most decisions have one outcome, which needs no allocation of its own.
+pub(crate) type Outcomes = SmallVec<[Outcome; 1]>;
 
 /// What a refused caller is told to wait: about how soon a returning Redis is noticed.
 const REFUSED_RETRY_MS: u64 = 1_000;
@@ -40,10 +43,10 @@ const REFUSED_RETRY_MS: u64 = 1_000;
 /// ```
 #[derive(Clone)]
 #[must_use = "a check limits nothing unless its decision is read"]
-pub struct Decision(Arc<Inner>);
+pub struct Decision(Arc<Record>);
 
-struct Inner {
-    outcomes: Outcomes,
+pub(crate) struct Record {
+    pub(crate) outcomes: Outcomes,
     fit: Fit,
     source: Source,
     cause: Option<Error>,
@@ -67,15 +70,22 @@ pub enum Source {
     OutageRefuse,
 }
 
+impl Record {
+    pub(crate) fn new() -> Self {
+        let (outcomes, settled, guard) = Default::default();
+        Self { outcomes, fit: Fit::Never, source: Source::Store, cause: None, settled, guard }
+    }
+}
+
 impl Decision {
-    pub(crate) fn new(outcomes: Outcomes, source: Source, cause: Option<Error>) -> Self {
-        let enforced = outcomes.iter().filter(|outcome| outcome.is_enforced());
-        let fit = match source {
+    pub(crate) fn new(mut record: UniqueArc<Record>, source: Source, cause: Option<Error>) -> Self {
+        let enforced = record.outcomes.iter().filter(|outcome| outcome.is_enforced());
+        record.fit = match source {
             Source::OutageRefuse => Fit::AfterMs(REFUSED_RETRY_MS),
             _ => enforced.map(|outcome| outcome.fit).max().unwrap_or(Fit::Now),
         };
-        let (settled, guard) = Default::default();
-        Self(Arc::new(Inner { outcomes, fit, source, cause, settled, guard }))
+        (record.source, record.cause) = (source, cause);
+        Self(record.shareable())
     }
 
     /// Whether the request may go ahead.

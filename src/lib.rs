@@ -48,6 +48,7 @@ mod clock;
 #[cfg(feature = "serde")]
 mod config;
 mod decision;
+mod draft;
 mod error;
 mod escape;
 pub mod key;
@@ -81,3 +82,27 @@ pub use crate::{
     rule::Rule,
     rules::Rules,
 };
+
+/// Compiles the Rust in the README and the manual.
+#[cfg(doctest)]
+mod manual {
+    macro_rules! pages {
+        ($($name:ident: $path:literal,)*) => {$(
+            #[doc = include_str!(concat!("../", $path))]
+            mod $name {}
+        )*};
+    }
+
+    pages! {
+        readme: "README.md",
+        algorithms: "docs/algorithms.md",
+        architecture: "docs/architecture.md",
+        from_tower_governor: "docs/from-tower-governor.md",
+        grpc: "docs/grpc.md",
+        keys: "docs/keys.md",
+        operations: "docs/operations.md",
+        performance: "docs/performance.md",
+        recipes: "docs/recipes.md",
+        redis_format: "docs/redis-format.md",
+    }
+}

@@ -1,10 +1,6 @@
 use std::time::Duration;
 
-use smallvec::SmallVec;
-
 use crate::Check;
-
-pub(crate) type Outcomes = SmallVec<[Outcome; 1]>;
 
 /// How one rule stands in a [`Decision`](crate::Decision).
 #[derive(Clone, Debug)]
@@ -76,6 +72,10 @@ impl Outcome {
     /// How long until this rule has room for the cost. `None` if it has room, or never will.
     pub fn retry_after(&self) -> Option<Duration> {
         self.fit.wait()
+    }
+
+    pub(crate) fn blank(check: Check) -> Self {
+        Self { check, remaining: 0, reset_ms: 0, fit: Fit::Never, delay_ms: 0, receipt: None }
     }
 
     pub(crate) fn is_enforced(&self) -> bool {

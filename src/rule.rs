@@ -34,12 +34,15 @@ pub(crate) static HASHER: LazyLock<foldhash::quality::RandomState> =
 #[derive(Clone, PartialEq, Eq)]
 pub struct Rule(Arc<Inner>);
 
+// Keeps these fields off the cache line of the reference count, which every request writes.
+#[repr(align(128))]
 #[derive(PartialEq, Eq)]
 struct Inner {
     counter_hash: u64,
     settings: Settings,
     counter: Arc<str>,
     header_name: String,
+    policy_item: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -155,6 +158,11 @@ impl Rule {
         &self.0.header_name
     }
 
+    /// The rule's item in `RateLimit-Policy`, which is the same on every response.
+    pub(crate) fn policy_item(&self) -> &str {
+        &self.0.policy_item
+    }
+
     pub(crate) fn refusal(&self, fault: &str) -> Error {
         Error::invalid(format_args!("rule {:?}: {fault}", self.name()))
     }
@@ -196,9 +204,17 @@ impl Settings {
 impl From<Settings> for Rule {
     fn from(settings: Settings) -> Self {
         let counter: Arc<str> = settings.counter().into();
+        let header_name = format!("\"{}\"", escape::for_header(&settings.name));
+        let (count, period) = (settings.quota.count(), settings.quota.period());
+        let unit = match settings.quota.algorithm() {
+            Algorithm::Concurrency => r#";qu="concurrent-requests""#.to_owned(),
+            _ if period.subsec_millis() == 0 => format!(";w={}", period.as_secs()),
+            _ => String::new(),
+        };
         Self(Arc::new(Inner {
             counter_hash: HASHER.hash_one(&counter),
-            header_name: format!("\"{}\"", escape::for_header(&settings.name)),
+            policy_item: format!("{header_name};q={count}{unit}"),
+            header_name,
             counter,
             settings,
         }))

@@ -74,13 +74,13 @@ pub fn process_memory(redis: &Redis) -> Result<()> {
     println!(
         "\n### Peak memory over idle, after 10 million keys, each allowed and then denied\n\n| Redis | MiB |\n|---|--:|"
     );
-    for (state, url) in
-        [("up", redis.url()), ("down", format!("redis://127.0.0.1:{}", free_port()?))]
-    {
+    let nowhere = format!("redis://127.0.0.1:{}", free_port()?);
+    for (state, url) in [("up", redis.url()), ("down", nowhere), ("frozen", redis.url())] {
         redis.clear()?;
-        ensure!(
-            Command::new(std::env::current_exe()?).args(["grow", state, &url]).status()?.success()
-        );
+        redis.set_frozen(state == "frozen")?;
+        let status = Command::new(std::env::current_exe()?).args(["grow", state, &url]).status();
+        redis.set_frozen(false)?;
+        ensure!(status?.success());
     }
     Ok(())
 }

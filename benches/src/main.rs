@@ -1,12 +1,13 @@
 //! tower-redis-rate-limit side by side with other limiters. docs/performance.md has the method.
 //!
-//! Arguments name the parts to run; with none, all run. `ROUNDS` and `SECONDS` set their length,
+//! Arguments name the parts to run; with none, all run. `ROUNDS` and `RUN_SECONDS` set their length,
 //! `ONLY` keeps one contender for a profiler, and `CHART` is a path for the chart.
 
 mod contenders;
 mod footprint;
 mod load;
 mod race;
+mod recovery;
 mod report;
 mod served;
 mod servers;
@@ -25,7 +26,7 @@ use crate::{
 };
 
 const CHARTED: [&str; 4] = ["hot", "zipf", "uniform", "flood"];
-const OTHER_PARTS: [&str; 4] = ["wrk", "redis-memory", "process-memory", "cluster"];
+const OTHER_PARTS: [&str; 5] = ["wrk", "redis-memory", "process-memory", "recovery", "cluster"];
 
 #[tokio::main]
 async fn main() -> Result<()> {
@@ -47,8 +48,9 @@ fn named(name: &str) -> Result<Contender> {
 async fn run(parts: &[&str]) -> Result<()> {
     load::watch_for_warnings();
     let rounds: usize = env::var("ROUNDS").map_or(Ok(5), |text| text.parse()).context("ROUNDS")?;
-    let seconds: u64 = env::var("SECONDS").map_or(Ok(2), |text| text.parse()).context("SECONDS")?;
-    ensure!(rounds > 0 && seconds > 0, "ROUNDS and SECONDS are at least 1");
+    let seconds: u64 =
+        env::var("RUN_SECONDS").map_or(Ok(2), |text| text.parse()).context("RUN_SECONDS")?;
+    ensure!(rounds > 0 && seconds > 0, "ROUNDS and RUN_SECONDS are at least 1");
     let only = env::var("ONLY").ok().map(|name| named(&name)).transpose()?;
     let (redis, duration) = (Redis::start(&[])?, Duration::from_secs(seconds));
 
@@ -91,6 +93,10 @@ async fn run(parts: &[&str]) -> Result<()> {
             QUOTA,
         )
         .await?;
+    }
+    // Last, since the warnings of an outage would disqualify any race after it.
+    if is_chosen("recovery") {
+        recovery::measure(&redis).await?;
     }
     Ok(())
 }

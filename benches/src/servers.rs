@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use redis::FromRedisValue;
 use tempfile::TempDir;
 
@@ -39,7 +39,7 @@ pub fn wait_for(what: &str, mut is_done: impl FnMut() -> bool) -> Result<()> {
 
 pub struct Redis {
     pub port: u16,
-    _process: Process,
+    process: Process,
     _folder: TempDir,
 }
 
@@ -54,7 +54,7 @@ impl Redis {
             .stdout(Stdio::null())
             .spawn()
             .with_context(|| format!("cannot start {program}"))?;
-        let redis = Self { port, _process: Process(process), _folder: folder };
+        let redis = Self { port, process: Process(process), _folder: folder };
         wait_for("Redis", || redis.run::<()>(&["PING"]).is_ok())?;
         Ok(redis)
     }
@@ -76,6 +76,14 @@ impl Redis {
         };
         wait_for("the Cluster", || nodes.iter().all(is_up))?;
         Ok(nodes)
+    }
+
+    /// Stops the process with its sockets open, or lets it go on.
+    pub fn set_frozen(&self, is_frozen: bool) -> Result<()> {
+        let (signal, id) =
+            (if is_frozen { "-STOP" } else { "-CONT" }, self.process.0.id().to_string());
+        ensure!(Command::new("kill").args([signal, &id]).status()?.success());
+        Ok(())
     }
 
     pub fn url(&self) -> String {

@@ -8,7 +8,7 @@ use tokio::time::{Instant, timeout_at};
 use super::{Backend, RateLimiter};
 use crate::{
     Check, Decision, Error, Outcome,
-    check::Checks,
+    draft::Draft,
     store::{Action, Answer, Failure, redis::timed_out},
 };
 
@@ -21,16 +21,17 @@ impl RateLimiter {
     pub(super) fn send(
         &self,
         action: Action,
-        checks: Checks,
+        draft: Draft,
         deadline: Instant,
     ) -> impl Future<Output = Answer> + Send + use<> {
         match &self.0.backend {
-            Backend::Memory(memory) => Either::Left(ready(Ok(memory.run(action, checks)))),
+            Backend::Memory(memory) => Either::Left(ready(Ok(memory.run(action, draft)))),
             Backend::Redis(redis) => {
-                let (reply, timeout) = (redis.submit(action, checks.clone()), self.0.timeout);
+                let (reply, timeout) =
+                    (redis.submit(action, draft.clone(), Instant::now()), self.0.timeout);
                 Either::Right(async move {
                     let answer = timeout_at(deadline, reply).await;
-                    answer.unwrap_or_else(|_| Failure::answer(timed_out(timeout), checks))
+                    answer.unwrap_or_else(|_| Failure::answer(timed_out(timeout), draft))
                 })
             }
         }
@@ -45,8 +46,8 @@ impl RateLimiter {
     ) -> impl Future<Output = Result<(), Error>> + Send + use<> {
         let (limiter, counter_hash) = (self.clone(), check.counter_hash);
         let answer = match &self.0.fallback.local {
-            Some(local) if is_local => Either::Left(ready(Ok(local.run(action, [check].into())))),
-            _ => Either::Right(self.send(action, [check].into(), self.deadline())),
+            Some(local) if is_local => Either::Left(ready(Ok(local.run(action, check.into())))),
+            _ => Either::Right(self.send(action, check.into(), self.deadline())),
         };
         // Now, since nobody may await the answer, and then, since a check may overtake it.
         self.0.denials.forget(counter_hash);
@@ -64,7 +65,7 @@ impl RateLimiter {
         check: Check,
     ) -> Result<(), Error> {
         if let (Backend::Redis(_), Some(local)) = (&self.0.backend, &self.0.fallback.local) {
-            local.run(action, [check.clone()].into());
+            local.run(action, check.clone().into());
         }
         self.adjust(action, check, false).await
     }

@@ -6,17 +6,14 @@ use std::{
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
-use smallvec::smallvec;
-use tokio::{runtime::Handle, task::JoinHandle};
+
+use tokio::{runtime::Handle, task::JoinHandle, time::Instant};
 
 use super::{Backend, RateLimiter, denials::Ticket};
 use crate::{
     Check, Decision, Error, ErrorKind, Source,
-    check::Checks,
-    store::{
-        Action, Answer, Failure,
-        redis::{Redis, Reply},
-    },
+    draft::Draft,
+    store::{Action, Answer, Failure, redis::Reply},
 };
 
 /// A decision on its way. The common cases need no boxed future.
@@ -41,44 +38,42 @@ impl Deciding {
 }
 
 impl RateLimiter {
-    pub(crate) fn start_charge(&self, checks: Checks) -> Deciding {
-        if checks.iter().any(Check::takes_slot) {
-            return self.detached(self.clone().take_slots(checks));
+    pub(crate) fn start_charge(&self, draft: Draft) -> Deciding {
+        if draft.checks().any(Check::takes_slot) {
+            return self.detached(self.clone().take_slots(draft));
         }
-        self.start(Action::Charge, checks)
+        self.start(Action::Charge, draft)
     }
 
     pub(super) async fn finish(&self, mut deciding: Deciding) -> Decision {
         std::future::poll_fn(|cx| deciding.poll(self, cx)).await
     }
 
-    pub(super) fn start(&self, action: Action, mut checks: Checks) -> Deciding {
+    pub(super) fn start(&self, action: Action, mut draft: Draft) -> Deciding {
         let redis = match &self.0.backend {
             Backend::Memory(memory) => {
-                return Deciding::Known(self.conclude(action, Ok(memory.run(action, checks))));
+                return Deciding::Known(self.conclude(action, Ok(memory.run(action, draft))));
             }
             Backend::Redis(redis) => redis,
         };
-        let now_us = self.0.clock.now_us();
-        if let Some(decision) = self.lease(action, &mut checks, now_us) {
-            return Deciding::Known(decision);
-        }
-        let ticket = self.0.denials.ticket(&checks, now_us);
+        let now = Instant::now();
+        let now_us = self.0.clock.us_at(now);
+        let ticket = self.0.denials.ticket(&draft, now_us);
         if action == Action::Charge
-            && let Some(denial) = self.0.denials.recall(&checks, ticket)
+            && (self.lease(&mut draft, now_us) || self.0.denials.recall(&mut draft, ticket))
         {
-            return Deciding::Known(denial);
+            return Deciding::Known(draft.decide(Source::Store, None));
         }
-        self.ask(redis, action, checks, ticket)
+        if redis.is_cluster() {
+            return self.ask_cluster(action, draft, ticket);
+        }
+        Deciding::Asking(redis.submit(action, draft, now), action, ticket)
     }
 
-    fn ask(&self, redis: &Redis, action: Action, checks: Checks, ticket: Ticket) -> Deciding {
-        if !redis.is_cluster() {
-            return Deciding::Asking(redis.submit(action, checks), action, ticket);
-        }
-        let (limiter, has_turns) = (self.clone(), checks.len() > 1);
+    fn ask_cluster(&self, action: Action, draft: Draft, ticket: Ticket) -> Deciding {
+        let (limiter, has_turns) = (self.clone(), draft.len() > 1);
         let future = async move {
-            let decision = limiter.decide_in_turn(action, checks).await;
+            let decision = limiter.decide_in_turn(action, draft).await;
             limiter.remember(action, &decision, ticket);
             decision
         };
@@ -87,7 +82,7 @@ impl RateLimiter {
 
     pub(super) fn conclude(&self, action: Action, answer: Answer) -> Decision {
         match answer {
-            Ok(outcomes) => Decision::new(outcomes, Source::Store, None),
+            Ok(draft) => draft.decide(Source::Store, None),
             Err(failure) => self.0.fallback.decide(action, *failure),
         }
     }
@@ -98,29 +93,27 @@ impl RateLimiter {
         }
     }
 
-    /// Serves a lone check of a leased rule from memory, and keeps its lease stocked.
-    fn lease(&self, action: Action, checks: &mut Checks, now_us: u64) -> Option<Decision> {
-        let [check] = checks.as_slice() else { return None };
-        if action != Action::Charge || !check.rule.is_leased() {
-            return None;
+    /// Serves a lone check of a leased rule from memory if it can, and keeps its lease stocked.
+    fn lease(&self, draft: &mut Draft, now_us: u64) -> bool {
+        let [outcome] = draft.outcomes_mut().as_mut_slice() else { return false };
+        if !outcome.check.rule.is_leased() {
+            return false;
         }
-        let (permit, wanted) = self.0.leases.take(check, now_us);
+        let wanted = self.0.leases.take(outcome, now_us);
         if let Some(size) = wanted {
-            let (limiter, block) = (self.clone(), check.clone().with_cost(size));
+            let (limiter, block) = (self.clone(), outcome.check.clone().with_cost(size));
             spawn(async move {
                 let sent_us = limiter.0.clock.now_us();
-                let answer = limiter
-                    .send(Action::Charge, smallvec![block.clone()], limiter.deadline())
-                    .await;
+                let answer =
+                    limiter.send(Action::Charge, block.clone().into(), limiter.deadline()).await;
                 limiter.0.leases.stock(
                     &block,
-                    answer.as_ref().ok().and_then(|all| all.first()),
+                    answer.as_ref().ok().and_then(|draft| draft.outcomes().first()),
                     sent_us,
                 );
             });
         }
-        let outcome = permit?.into_outcome(checks.pop()?);
-        Some(Decision::new([outcome].into(), Source::Store, None))
+        outcome.is_allowed()
     }
 
     /// Runs a decision of several steps to its end, even if the caller leaves.
@@ -133,7 +126,7 @@ impl RateLimiter {
                 return decision;
             }
             let error = Error::new(ErrorKind::Connection, "no tokio runtime is running to decide");
-            limiter.conclude(Action::Charge, Failure::answer(error, Checks::new()))
+            limiter.conclude(Action::Charge, Failure::answer(error, Draft::new()))
         }))
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::table::Table;
-use crate::{Check, Decision, Outcome, Source, outcome::Fit};
+use crate::{Check, Decision, Outcome, Source, draft::Draft, outcome::Fit};
 
 /// The longest that a refund or reset on another instance goes unseen.
 const MAX_AGE_US: u64 = 1_000_000;
@@ -35,25 +35,27 @@ impl Denials {
         Self { is_on, table: Table::default(), versions: (0..VERSIONS).map(|_| 0.into()).collect() }
     }
 
-    pub(super) fn ticket(&self, checks: &[Check], now_us: u64) -> Ticket {
-        let versions = checks.iter().map(|check| self.version(check).load(Ordering::Acquire));
+    pub(super) fn ticket(&self, draft: &Draft, now_us: u64) -> Ticket {
+        let versions = draft.checks().map(|check| self.version(check).load(Ordering::Acquire));
         Ticket { version: versions.fold(0, u32::wrapping_add), sent_us: now_us }
     }
 
-    /// The denial of these very checks: the same rules, keys and costs.
-    pub(super) fn recall(&self, checks: &[Check], ticket: Ticket) -> Option<Decision> {
-        let place = self.table.find(hash(checks.iter()))?;
-        let denial = place.as_ref().filter(|denial| {
+    /// Fills in the outcomes, if these very checks were denied: the same rules, keys and costs.
+    pub(super) fn recall(&self, draft: &mut Draft, ticket: Ticket) -> bool {
+        let Some(place) = self.table.find(hash(draft.checks())) else { return false };
+        let Some(denial) = place.as_ref().filter(|denial| {
             denial.version == ticket.version
                 && ticket.sent_us < denial.expires_us
                 && denial.expires_us - ticket.sent_us <= MAX_AGE_US
-                && denial.decision.outcomes().iter().map(Outcome::check).eq(checks)
-        })?;
+                && denial.decision.outcomes().iter().map(Outcome::check).eq(draft.checks())
+        }) else {
+            return false;
+        };
         let age_ms = ticket.sent_us.saturating_sub(denial.received_us) / 1_000;
-        let outcomes =
-            denial.decision.outcomes().iter().map(|outcome| aged(outcome, age_ms)).collect();
-        drop(place);
-        Some(Decision::new(outcomes, Source::Store, None))
+        for (outcome, known) in draft.outcomes_mut().iter_mut().zip(denial.decision.outcomes()) {
+            repeat(outcome, known, age_ms);
+        }
+        true
     }
 
     pub(super) fn remember(&self, decision: &Decision, ticket: Ticket, now_us: u64) {
@@ -87,11 +89,12 @@ fn hash<'a>(checks: impl Iterator<Item = &'a Check>) -> u64 {
     checks.fold(0, |hash, check| hash.rotate_left(7) ^ check.counter_hash.wrapping_add(check.cost))
 }
 
-fn aged(outcome: &Outcome, age_ms: u64) -> Outcome {
-    let fit = match outcome.fit {
+fn repeat(outcome: &mut Outcome, known: &Outcome, age_ms: u64) {
+    outcome.fit = match known.fit {
         Fit::AfterMs(wait) if wait > age_ms => Fit::AfterMs(wait - age_ms),
         Fit::AfterMs(_) | Fit::Now => Fit::Now,
         Fit::Never => Fit::Never,
     };
-    Outcome { fit, reset_ms: outcome.reset_ms.saturating_sub(age_ms), ..outcome.clone() }
+    (outcome.remaining, outcome.reset_ms) =
+        (known.remaining, known.reset_ms.saturating_sub(age_ms));
 }

@@ -6,24 +6,25 @@ use tokio::time::timeout_at;
 use super::RateLimiter;
 use crate::{
     Algorithm, Check, Decision, Outcome, Source,
-    check::Checks,
+    draft::Draft,
     store::{Action, redis::slot},
 };
 
 impl RateLimiter {
     /// Charges slot after slot. Once one denies, the earlier ones are refunded and the later ones
     /// only read. A slot whose shard is down gets the outage policy, and the others stay exact.
-    pub(super) async fn decide_in_turn(&self, mut action: Action, checks: Checks) -> Decision {
+    pub(super) async fn decide_in_turn(&self, mut action: Action, draft: Draft) -> Decision {
         let deadline = self.deadline();
-        if checks.len() == 1 {
-            return self.conclude(action, self.send(action, checks, deadline).await);
+        if draft.len() == 1 {
+            return self.conclude(action, self.send(action, draft, deadline).await);
         }
-        let (mut outcomes, mut source, mut cause) = (Vec::<Outcome>::new(), Source::Store, None);
-        for turn in turns(&checks) {
-            let is_shadow = turn.iter().all(|check| check.rule.is_shadow());
+        let (mut decided, mut source, mut cause) = (Draft::new(), Source::Store, None);
+        let outcomes = decided.outcomes_mut();
+        for turn in turns(&draft) {
+            let is_shadow = turn.checks().all(|check| check.rule.is_shadow());
             let answer = self.send(action, turn, deadline).await;
             if is_shadow {
-                outcomes.extend(answer.unwrap_or_default());
+                outcomes.extend(answer.iter().flat_map(Draft::outcomes).cloned());
                 continue;
             }
             let part = self.conclude(action, answer);
@@ -36,10 +37,10 @@ impl RateLimiter {
                 // The refunds are queued, so they go ahead even if the deadline passes.
                 let _ = timeout_at(deadline, join_all(refunds)).await;
             }
-            outcomes.extend_from_slice(part.outcomes());
+            outcomes.extend(part.outcomes().iter().cloned());
         }
-        outcomes.sort_by_key(|outcome| checks.iter().position(|check| *check == outcome.check));
-        Decision::new(outcomes.into(), source, cause)
+        outcomes.sort_by_key(|outcome| draft.checks().position(|check| *check == outcome.check));
+        decided.decide(source, cause)
     }
 
     fn take_back(&self, outcome: &mut Outcome) -> Option<impl Future<Output: Send> + Send + use<>> {
@@ -52,17 +53,17 @@ impl RateLimiter {
 
 /// The checks by slot. Leaky buckets, whose places cannot always be given back, come late, and
 /// slots with only shadow rules come last.
-fn turns(checks: &[Check]) -> Vec<Checks> {
-    let mut turns: Vec<Checks> = Vec::new();
-    for check in checks {
-        match turns.iter_mut().find(|turn| slot(&turn[0]) == slot(check)) {
+fn turns(draft: &Draft) -> Vec<Draft> {
+    let mut turns: Vec<Draft> = Vec::new();
+    for check in draft.checks() {
+        match turns.iter_mut().find(|turn| turn.checks().next().map(slot) == Some(slot(check))) {
             Some(turn) => turn.push(check.clone()),
-            None => turns.push([check.clone()].into()),
+            None => turns.push(check.clone().into()),
         }
     }
     turns.sort_by_key(|turn| {
         let is_leaky = |check: &Check| check.rule.quota().algorithm() == Algorithm::LeakyBucket;
-        (turn.iter().all(|check| check.rule.is_shadow()), turn.iter().any(is_leaky))
+        (turn.checks().all(|check| check.rule.is_shadow()), turn.checks().any(is_leaky))
     });
     turns
 }

@@ -39,20 +39,18 @@ struct Block {
     expires_us: u64,
 }
 
-/// A permit from a lease: the remainder to report, the time to the window's end, and its receipt.
-pub(super) struct Permit(u64, u64, Receipt);
-
 impl Leases {
-    /// Takes the check's cost from its lease if that has enough, and says how large a block to
-    /// fetch now, if any. Each such fetch must end in [`stock`](Self::stock).
-    pub(super) fn take(&self, check: &Check, now_us: u64) -> (Option<Permit>, Option<u64>) {
+    /// Fills in the outcome if its check's lease has enough, and says how large a block to fetch
+    /// now, if any. Each such fetch must end in [`stock`](Self::stock).
+    pub(super) fn take(&self, outcome: &mut Outcome, now_us: u64) -> Option<u64> {
+        let check = &outcome.check;
         let mut place = self.0.place(check.counter_hash);
         let is_spare = |lease: &Lease| {
             !lease.is_fetching && (lease.block.left == 0 || lease.block.expires_us <= now_us)
         };
         let lease = match &mut *place {
             Some(lease) if lease.is_for(check) => lease,
-            Some(lease) if !is_spare(lease) => return (None, None),
+            Some(lease) if !is_spare(lease) => return None,
             place => place.insert(Lease::new(check)),
         };
         lease.note(check.cost, now_us);
@@ -62,21 +60,19 @@ impl Leases {
         if !(1..=window_us).contains(&block.expires_us.saturating_sub(now_us)) {
             *block = Block { remaining: count, ..Block::default() };
         }
-        let permit = block.receipt.filter(|_| block.left >= check.cost).map(|receipt| {
+        if block.receipt.is_some() && block.left >= check.cost {
             block.left -= check.cost;
-            Permit(
-                block.remaining + block.left,
-                (block.expires_us - now_us).div_ceil(1_000),
-                receipt,
-            )
-        });
+            (outcome.fit, outcome.receipt) = (Fit::Now, block.receipt);
+            outcome.remaining = block.remaining + block.left;
+            outcome.reset_ms = (block.expires_us - now_us).div_ceil(1_000);
+        }
 
         let demand =
             lease.past_demand.max(if lease.checks >= BUSY_CHECKS { lease.demand } else { 0 });
         let size = demand.min(count / 100).min(block.remaining / 8);
         let is_due = !lease.is_fetching && block.left < size && size > check.cost;
         lease.is_fetching |= is_due;
-        (permit, is_due.then_some(size))
+        is_due.then_some(size)
     }
 
     /// Adds a fetched block. `outcome` is `None` if Redis failed, and the key then counts as quiet.
@@ -131,12 +127,5 @@ impl Lease {
         }
         self.checks += 1;
         self.demand = self.demand.saturating_add(cost);
-    }
-}
-
-impl Permit {
-    pub(super) fn into_outcome(self, check: Check) -> Outcome {
-        let Self(remaining, reset_ms, receipt) = self;
-        Outcome { check, remaining, reset_ms, fit: Fit::Now, delay_ms: 0, receipt: Some(receipt) }
     }
 }

@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
 
-use crate::Check;
+use crate::draft::Draft;
 
 const MAX_WAITERS: usize = 100_000;
 
@@ -30,13 +30,13 @@ pub(super) struct Place<'a> {
 }
 
 impl Lines {
-    pub(super) fn exists(&self, checks: &[Check]) -> bool {
-        self.0.lock().lines.contains_key(&id(checks))
+    pub(super) fn exists(&self, draft: &Draft) -> bool {
+        self.0.lock().lines.contains_key(&id(draft))
     }
 
     /// `None` if too many are waiting already.
-    pub(super) fn join(&self, checks: &[Check]) -> Option<Place<'_>> {
-        let (id, mut state) = (id(checks), self.0.lock());
+    pub(super) fn join(&self, draft: &Draft) -> Option<Place<'_>> {
+        let (id, mut state) = (id(draft), self.0.lock());
         if state.waiters >= MAX_WAITERS {
             return None;
         }
@@ -58,6 +58,6 @@ impl Drop for Place<'_> {
     }
 }
 
-fn id(checks: &[Check]) -> u64 {
-    checks.iter().fold(0, |id, check| id ^ check.counter_hash)
+fn id(draft: &Draft) -> u64 {
+    draft.checks().fold(0, |id, check| id ^ check.counter_hash)
 }

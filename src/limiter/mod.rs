@@ -20,8 +20,8 @@ pub use self::{builder::RateLimiterBuilder, outage::OutagePolicy, store::Store};
 use self::{denials::Denials, leases::Leases, lines::Lines, outage::Fallback, slots::Slots};
 use crate::{
     Check, Decision, Error, Key, Outcome, Rule, Source,
-    check::combine,
     clock::Clock,
+    draft::Draft,
     quota::span_ms,
     store::{Action, memory::Memory, redis::Redis},
     telemetry,
@@ -115,7 +115,7 @@ impl RateLimiter {
         &self,
         checks: impl IntoIterator<Item = Check>,
     ) -> Result<Decision, Error> {
-        let deciding = self.start_charge(combine(checks)?);
+        let deciding = self.start_charge(Draft::of(checks)?);
         let decision = self.finish(deciding).await;
         telemetry::decided(&decision);
         Ok(decision)
@@ -143,7 +143,7 @@ impl RateLimiter {
         &self,
         checks: impl IntoIterator<Item = Check>,
     ) -> Result<Decision, Error> {
-        let deciding = self.start(Action::Peek, combine(checks)?);
+        let deciding = self.start(Action::Peek, Draft::of(checks)?);
         Ok(self.finish(deciding).await)
     }
 
@@ -175,7 +175,7 @@ impl RateLimiter {
         checks: impl IntoIterator<Item = Check>,
         max_wait: Duration,
     ) -> Result<Decision, Error> {
-        let decision = self.wait(combine(checks)?, max_wait).await;
+        let decision = self.wait(Draft::of(checks)?, max_wait).await;
         telemetry::decided(&decision);
         Ok(decision)
     }

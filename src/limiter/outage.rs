@@ -3,7 +3,7 @@ use std::num::NonZeroUsize;
 use crate::{
     Decision, Error, Source,
     clock::Clock,
-    outcome::Outcomes,
+    draft::Draft,
     store::{Action, Failure, memory::Memory},
     telemetry,
 };
@@ -74,23 +74,24 @@ impl Fallback {
     }
 
     pub(super) fn decide(&self, action: Action, failure: Failure) -> Decision {
-        let Failure { error, checks } = failure;
-        let (outcomes, source) = match &self.local {
+        let Failure { error, draft } = failure;
+        let (draft, source) = match &self.local {
             // The checks went down with their runtime, so there is nothing to count.
-            Some(_) if checks.is_empty() => (Outcomes::new(), Source::OutageRefuse),
+            Some(_) if draft.len() == 0 => (draft, Source::OutageRefuse),
             Some(local) => {
-                let mut outcomes = local.run(action, checks);
-                let receipts = outcomes.iter_mut().filter_map(|outcome| outcome.receipt.as_mut());
+                let mut draft = local.run(action, draft);
+                let receipts =
+                    draft.outcomes_mut().iter_mut().filter_map(|outcome| outcome.receipt.as_mut());
                 receipts.for_each(|receipt| receipt.is_local = true);
-                (outcomes, self.source)
+                (draft, self.source)
             }
             None => {
                 if action == Action::Charge {
-                    telemetry::uncounted(&checks, self.source);
+                    telemetry::uncounted(&draft, self.source);
                 }
-                (Outcomes::new(), self.source)
+                (Draft::new(), self.source)
             }
         };
-        Decision::new(outcomes, source, Some(error))
+        draft.decide(source, Some(error))
     }
 }

@@ -5,26 +5,26 @@ use std::{pin::pin, time::Duration};
 use futures_util::future::{Either, select};
 
 use super::{RateLimiter, deciding::Deciding};
-use crate::{Algorithm, Check, Decision, Outcome, Source, check::Checks, store::Action};
+use crate::{Algorithm, Check, Decision, Outcome, Source, draft::Draft, store::Action};
 
 impl RateLimiter {
     /// Starts a charge that takes no place in a leaky bucket further off than `patience`.
-    pub(crate) fn start_patiently(&self, mut checks: Checks, patience: Duration) -> Deciding {
-        for check in checks.iter_mut().filter(|check| is_leaky(check) && !check.rule.is_shadow()) {
+    pub(crate) fn start_patiently(&self, mut draft: Draft, patience: Duration) -> Deciding {
+        for check in draft.checks_mut().filter(|check| is_leaky(check) && !check.rule.is_shadow()) {
             check.patience_ms = u64::try_from(patience.as_millis()).unwrap_or(u64::MAX);
         }
-        self.start_charge(checks)
+        self.start_charge(draft)
     }
 
     /// Whether others are already waiting for these counters.
-    pub(crate) fn has_line(&self, checks: &[Check]) -> bool {
-        self.0.lines.exists(checks)
+    pub(crate) fn has_line(&self, draft: &Draft) -> bool {
+        self.0.lines.exists(draft)
     }
 
-    pub(crate) async fn wait(&self, checks: Checks, max_wait: Duration) -> Decision {
+    pub(crate) async fn wait(&self, draft: Draft, max_wait: Duration) -> Decision {
         let end_us = self.0.clock.after(max_wait);
         loop {
-            let decision = self.wait_for_room(&checks, end_us).await;
+            let decision = self.wait_for_room(&draft, end_us).await;
             if !decision.is_allowed() {
                 return decision;
             }
@@ -47,9 +47,9 @@ impl RateLimiter {
         let checks = decision.outcomes().iter().map(Outcome::check);
         let blockable =
             checks.filter(|check| check.rule.lockout_ms() == Some(0) && !check.takes_slot());
-        let blockable: Checks =
+        let blockable: Draft =
             blockable.map(|check| Check::new(&check.rule, &check.key).with_cost(0)).collect();
-        if !blockable.is_empty() {
+        if blockable.len() > 0 {
             let now = self.finish(self.start(Action::Peek, blockable)).await;
             if !now.is_allowed() {
                 return now;
@@ -59,19 +59,19 @@ impl RateLimiter {
         decision.clone()
     }
 
-    async fn wait_for_room(&self, checks: &Checks, end_us: u64) -> Decision {
+    async fn wait_for_room(&self, draft: &Draft, end_us: u64) -> Decision {
         let clock = &self.0.clock;
         let attempt = async || {
             let decision =
-                self.finish(self.start_patiently(checks.clone(), clock.until(end_us))).await;
+                self.finish(self.start_patiently(draft.clone(), clock.until(end_us))).await;
             (self.pause(&decision, end_us), decision)
         };
-        if !self.has_line(checks)
+        if !self.has_line(draft)
             && let (None, decision) = attempt().await
         {
             return decision;
         }
-        let Some(place) = self.0.lines.join(checks) else { return attempt().await.1 };
+        let Some(place) = self.0.lines.join(draft) else { return attempt().await.1 };
         loop {
             let mut room =
                 match select(pin!(place.head.lock()), pin!(clock.sleep_until(end_us))).await {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
-use http::{Request, Response, request::Parts};
+use http::{Request, Response, request::Parts, response};
 use pin_project::pin_project;
 use tower::Service;
 
@@ -140,24 +140,20 @@ where
                 StateProjection::Waiting { waiting } => ready!(waiting.poll(cx))?,
                 StateProjection::Calling { future, after } => {
                     let (result, after) = (ready!(future.poll(cx)), after.take());
-                    let Some(After { decision, style, config }) = after else {
-                        return Poll::Ready(
-                            Ok(result?.map(|body| ResponseBody::inner(body, None))),
-                        );
-                    };
                     let (mut head, body) = result?.into_parts();
+                    let Some(After { decision, style, config }) = after else {
+                        return respond(head, body, None);
+                    };
                     let uncounted = config.filter(|config| {
                         config.count_if.as_ref().is_some_and(|counts| !counts(&head))
                     });
                     style.write_counted(&decision, uncounted.is_none(), &mut head.headers);
-                    let response = Response::from_parts(head, body);
                     let Some(config) = uncounted else {
-                        return Poll::Ready(Ok(
-                            response.map(|body| ResponseBody::inner(body, Some(decision)))
-                        ));
+                        return respond(head, body, Some(decision));
                     };
                     let refund = config.limiter.start_settling(&decision, |_| Some(0)).boxed();
-                    state.set(State::Refunding { refund, response: Box::new(response), decision });
+                    let response = Box::new(Response::from_parts(head, body));
+                    state.set(State::Refunding { refund, response, decision });
                     continue;
                 }
                 // The store logs a refund that fails, and the response is good all the same.
@@ -174,9 +170,8 @@ where
                     }
                 }
                 StateParts::Refunding { response, decision, .. } => {
-                    return Poll::Ready(Ok(
-                        response.map(|body| ResponseBody::inner(body, Some(decision)))
-                    ));
+                    let (head, body) = response.into_parts();
+                    return respond(head, body, Some(decision));
                 }
                 StateParts::Rejected { response } => {
                     return Poll::Ready(Ok(response.map(ResponseBody::own)));
@@ -185,6 +180,14 @@ where
             }
         }
     }
+}
+
+fn respond<R, E>(
+    head: response::Parts,
+    body: R,
+    decision: Option<Decision>,
+) -> Poll<Result<Response<ResponseBody<R>>, E>> {
+    Poll::Ready(Ok(Response::from_parts(head, ResponseBody::inner(body, decision))))
 }
 
 impl<S: Service<Request<B>>, B> fmt::Debug for ResponseFuture<S, B> {

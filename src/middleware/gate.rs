@@ -9,7 +9,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use http::request::Parts;
 
 use super::{Plan, layer::Config, plan};
-use crate::{Decision, Rejection, check::Checks, limiter::Deciding, telemetry};
+use crate::{Decision, Rejection, draft::Draft, limiter::Deciding, telemetry};
 
 /// The request may go on, with its decision unless it is exempt; or it may not.
 pub(super) type Verdict = Result<Option<Decision>, Rejection>;
@@ -63,15 +63,15 @@ impl Gate {
     }
 
     fn planned(config: &Config, head: &Parts, plan: Option<Plan>) -> Self {
-        let checks = match plan::checks(&config.groups, head, plan) {
-            Ok(Some(checks)) => checks,
+        let draft = match plan::draft(&config.groups, head, plan) {
+            Ok(Some(draft)) => draft,
             Ok(None) => return Self::Passed(Ok(None)),
             Err(rejection) => return Self::Passed(Err(rejection)),
         };
         let deciding = match config.max_wait {
-            None => config.limiter.start_charge(checks),
-            Some(_) if config.limiter.has_line(&checks) => return Self::waiting(config, checks),
-            Some(max_wait) => config.limiter.start_patiently(checks, max_wait),
+            None => config.limiter.start_charge(draft),
+            Some(_) if config.limiter.has_line(&draft) => return Self::waiting(config, draft),
+            Some(max_wait) => config.limiter.start_patiently(draft, max_wait),
         };
         match deciding {
             Deciding::Known(decision) => Self::decided(config, decision),
@@ -91,9 +91,9 @@ impl Gate {
         Self::concluded(decision)
     }
 
-    fn waiting(config: &Config, checks: Checks) -> Self {
+    fn waiting(config: &Config, draft: Draft) -> Self {
         let (limiter, max_wait) = (config.limiter.clone(), config.max_wait.unwrap_or_default());
-        Self::Holding(Box::pin(async move { limiter.wait(checks, max_wait).await }))
+        Self::Holding(Box::pin(async move { limiter.wait(draft, max_wait).await }))
     }
 
     fn concluded(decision: Decision) -> Self {

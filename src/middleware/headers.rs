@@ -1,7 +1,6 @@
 use std::time::Duration;
 
-use http::{HeaderMap, HeaderName, HeaderValue, header::Entry};
-use smallvec::SmallVec;
+use http::{HeaderMap, HeaderName, HeaderValue};
 
 use crate::{Decision, Outcome};
 
@@ -11,6 +10,7 @@ static X_LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
 static X_REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
 static X_RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
 
+const SEPARATOR: &[u8] = b", ";
 /// The largest integer in an RFC 9651 field.
 const MAX_INTEGER: u64 = 999_999_999_999_999;
 
@@ -71,13 +71,16 @@ impl HeaderStyle {
             outcome.remaining() + if is_refunded { outcome.check().cost() } else { 0 }
         };
         if self.ietf_draft_10 {
-            extend_list(headers, &POLICY, shown(), write_policy);
-            extend_list(headers, &RATELIMIT, shown(), |item, outcome| {
-                parameter(item, b";r=", remaining(outcome));
-                if !outcome.check().takes_slot() {
-                    parameter(item, b";t=", reset(outcome));
-                }
-            });
+            extend_list(
+                headers,
+                &POLICY,
+                shown().map(|outcome| outcome.check().rule().policy_item().into()),
+            );
+            extend_list(
+                headers,
+                &RATELIMIT,
+                shown().map(|outcome| item(outcome, remaining(outcome))),
+            );
         }
         let tightness =
             |outcome: &&Outcome| (outcome.is_allowed(), remaining(outcome), !reset(outcome));
@@ -106,51 +109,32 @@ impl Default for HeaderStyle {
     }
 }
 
-type Text = SmallVec<[u8; 128]>;
-
-/// Adds an item for each outcome to the list in `name`, on one line with what is there.
-fn extend_list<'a>(
-    headers: &mut HeaderMap,
-    name: &HeaderName,
-    outcomes: impl Iterator<Item = &'a Outcome>,
-    parameters: impl Fn(&mut Text, &Outcome),
-) {
-    let Ok(entry) = headers.try_entry(name) else { return };
-    let mut list = Text::new();
-    if let Entry::Occupied(earlier) = &entry {
-        earlier.iter().for_each(|line| push_item(&mut list, line.as_bytes()));
-    }
-    for outcome in outcomes {
-        push_item(&mut list, outcome.check().rule().header_name().as_bytes());
-        parameters(&mut list, outcome);
-    }
-    match (entry, HeaderValue::from_bytes(&list)) {
-        (Entry::Occupied(mut entry), Ok(value)) => drop(entry.insert(value)),
-        (Entry::Vacant(entry), Ok(value)) if !value.is_empty() => drop(entry.try_insert(value)),
-        _ => {}
+/// Adds `items` to the list in `name`, on one line with what is there.
+fn extend_list(headers: &mut HeaderMap, name: &HeaderName, items: impl Iterator<Item = Vec<u8>>) {
+    let list = items.reduce(|list, item| [&list, SEPARATOR, &item].concat());
+    let Some(Ok(line)) = list.map(HeaderValue::try_from) else { return };
+    if let Ok(true) = headers.try_append(name, line) {
+        let lines: Vec<&[u8]> = headers
+            .get_all(name)
+            .iter()
+            .map(HeaderValue::as_bytes)
+            .filter(|line| !line.is_empty())
+            .collect();
+        if let Ok(line) = HeaderValue::try_from(lines.join(SEPARATOR)) {
+            // Fails only if the response has as many headers as it can hold.
+            let _ = headers.try_insert(name, line);
+        }
     }
 }
 
-fn push_item(list: &mut Text, item: &[u8]) {
-    if !list.is_empty() {
-        list.extend_from_slice(b", ");
-    }
-    list.extend_from_slice(item);
-}
-
-fn write_policy(item: &mut Text, outcome: &Outcome) {
-    let quota = outcome.check().rule().quota();
-    parameter(item, b";q=", quota.count());
-    if outcome.check().takes_slot() {
-        item.extend_from_slice(b";qu=\"concurrent-requests\"");
-    } else if quota.period().subsec_millis() == 0 {
-        parameter(item, b";w=", quota.period().as_secs());
-    }
-}
-
-fn parameter(item: &mut Text, name: &[u8], value: u64) {
-    item.extend_from_slice(name);
-    item.extend_from_slice(itoa::Buffer::new().format(value.min(MAX_INTEGER)).as_bytes());
+/// The rule's item in `RateLimit`.
+fn item(outcome: &Outcome, remaining: u64) -> Vec<u8> {
+    let [mut first, mut second] = [itoa::Buffer::new(); 2];
+    let name = outcome.check().rule().header_name();
+    let (remaining, reset) =
+        (first.format(remaining), second.format(reset(outcome).min(MAX_INTEGER)));
+    let parts = [name, ";r=", remaining, ";t=", reset].map(str::as_bytes);
+    if outcome.check().takes_slot() { parts[..3].concat() } else { parts.concat() }
 }
 
 /// For a rule that denies, this is its retry time, so `Retry-After` never points earlier.

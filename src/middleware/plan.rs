@@ -5,11 +5,7 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use http::request::Parts;
 
-use crate::{
-    Check, Rejection, Rules,
-    check::{Checks, combine},
-    key::KeyExtractor,
-};
+use crate::{Check, Rejection, Rules, draft::Draft, key::KeyExtractor};
 
 pub(super) type OfRequest<T> = Arc<dyn Fn(&Parts) -> T + Send + Sync>;
 pub(super) type Policy =
@@ -40,34 +36,33 @@ pub(super) struct Group {
 }
 
 /// The checks of `request`, or `None` if `plan` exempts it.
-pub(super) fn checks(
+pub(super) fn draft(
     groups: &[Group],
     request: &Parts,
     plan: Option<Plan>,
-) -> Result<Option<Checks>, Rejection> {
-    let mut checks = match plan {
+) -> Result<Option<Draft>, Rejection> {
+    let mut draft = match plan {
         Some(Plan(None)) => return Ok(None),
-        Some(Plan(Some(chosen))) => Checks::from_vec(chosen),
-        None => Checks::new(),
+        Some(Plan(Some(chosen))) => Draft::from_iter(chosen),
+        None => Draft::new(),
     };
     for group in groups {
         let mut first = 0;
         if let Some((rules, extractor)) = &group.fixed {
-            first = checks.len();
+            first = draft.len();
             match extractor.extract(request) {
-                Ok(key) => checks.extend(rules.iter().map(|rule| Check::new(rule, &key))),
+                Ok(key) => rules.iter().for_each(|rule| draft.push(Check::new(rule, &key))),
                 // A shadow rule turns nobody away, not even for lack of a key.
                 Err(_) if rules.iter().all(|rule| rule.is_shadow()) => {}
                 Err(rejection) => return Err(rejection),
             }
         }
         if let Some(cost) = group.cost.as_ref().map(|cost| cost(request)) {
-            checks.iter_mut().skip(first).for_each(|check| check.cost = cost);
+            draft.checks_mut().skip(first).for_each(|check| check.cost = cost);
         }
     }
-    match checks.len() {
+    match draft.len() {
         0 if groups.iter().all(|group| group.fixed.is_some()) => Ok(None),
-        1 => Ok(Some(checks)),
-        _ => combine(checks).map(Some).map_err(Rejection::internal),
+        _ => draft.combine().map(Some).map_err(Rejection::internal),
     }
 }

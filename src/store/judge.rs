@@ -8,9 +8,9 @@ use smallvec::SmallVec;
 
 use super::{Action, terms::Terms, time::Moment, usage::Usage};
 use crate::{
-    Algorithm, Check, Outcome,
-    check::Checks,
-    outcome::{Fit, Outcomes, Receipt},
+    Algorithm, Outcome,
+    draft::Draft,
+    outcome::{Fit, Receipt},
 };
 
 /// One for each check of a decision; `None` for a shadow rule that could not be read.
@@ -24,22 +24,21 @@ pub(super) struct Reading {
     pub(super) locked_until: u64,
 }
 
-/// Decides `checks`, and adds whatever that spends to `readings`.
+/// Fills in the outcomes of `draft`, and adds whatever that spends to `readings`.
 pub(super) fn judge(
     action: Action,
-    checks: Checks,
+    draft: &mut Draft,
     readings: &mut [Option<Reading>],
     moment: Moment,
-) -> Outcomes {
+) {
     let passes = |reading: &Reading| reading.terms.shadow || reading.fit(moment) == Fit::Now;
     let is_charged = action == Action::Charge && readings.iter().flatten().all(passes);
-    let mut outcomes = Outcomes::new();
-    for (check, reading) in checks.into_iter().zip(readings) {
-        if let Some(reading) = reading {
-            outcomes.push(reading.conclude(check, is_charged, moment));
+    for (index, reading) in readings.iter_mut().enumerate().rev() {
+        match reading {
+            Some(reading) => reading.conclude(&mut draft.outcomes_mut()[index], is_charged, moment),
+            None => drop(draft.outcomes_mut().remove(index)),
         }
     }
-    outcomes
 }
 
 impl Reading {
@@ -56,23 +55,23 @@ impl Reading {
         }
     }
 
-    fn conclude(&mut self, check: Check, is_charged: bool, moment: Moment) -> Outcome {
+    fn conclude(&mut self, outcome: &mut Outcome, is_charged: bool, moment: Moment) {
         let (terms, now, fit) = (self.terms, moment.now, self.fit(moment));
-        let (mut delay_ms, mut receipt) = (0, None);
+
         if is_charged && fit == Fit::Now {
             if terms.cost > 0 {
                 if terms.algorithm == Algorithm::LeakyBucket {
-                    (_, delay_ms) = self.usage.queue();
+                    (_, outcome.delay_ms) = self.usage.queue();
                 }
                 self.spend(terms.cost, now);
             }
             let (at, (level, _)) = (self.usage.stamp(&terms, now), self.usage.queue());
-            receipt = Some(Receipt { at, level, is_local: false });
+            outcome.receipt = Some(Receipt { at, level, is_local: false });
         }
         let room = terms.capacity.saturating_sub(self.usage.used(&terms, now));
-        let remaining = if self.locked_until > now { 0 } else { room };
-        let reset_ms = moment.until(self.usage.clears_at(&terms).max(self.locked_until));
-        Outcome { check, remaining, reset_ms, fit, delay_ms, receipt }
+        outcome.remaining = if self.locked_until > now { 0 } else { room };
+        outcome.reset_ms = moment.until(self.usage.clears_at(&terms).max(self.locked_until));
+        outcome.fit = fit;
     }
 
     fn spend(&mut self, amount: u64, now: u64) {

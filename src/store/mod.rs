@@ -7,14 +7,10 @@ mod terms;
 mod time;
 mod usage;
 
-use crate::{
-    Error,
-    check::Checks,
-    outcome::{Outcomes, Receipt},
-};
+use crate::{Error, draft::Draft, outcome::Receipt};
 
-/// What a store is asked to do. `Charge` and `Peek` take several checks and give their outcomes;
-/// the others take one check and give none.
+/// What a store is asked to do. `Charge` and `Peek` take several checks and fill in their
+/// outcomes; the others take one check.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Action {
     /// Spend every cost if all of them fit.
@@ -34,17 +30,16 @@ impl Action {
     }
 }
 
-pub(crate) type Answer = Result<Outcomes, Box<Failure>>;
+pub(crate) type Answer = Result<Draft, Box<Failure>>;
 
 /// Hands the checks back, for the outage policy.
-#[derive(Debug)]
 pub(crate) struct Failure {
     pub(crate) error: Error,
-    pub(crate) checks: Checks,
+    pub(crate) draft: Draft,
 }
 
 impl Failure {
-    pub(crate) fn answer(error: Error, checks: Checks) -> Answer {
-        Err(Box::new(Self { error, checks }))
+    pub(crate) fn answer(error: Error, draft: Draft) -> Answer {
+        Err(Box::new(Self { error, draft }))
     }
 }

@@ -27,3 +27,8 @@ impl Moment {
         }
     }
 }
+
+/// The earliest that a clock which has shown `floor` can show, for the moment to be `time` or later.
+pub(super) fn earliest_reaching(time: u64, floor: u64) -> u64 {
+    if floor >= time { time.min(floor.saturating_sub(MAX_STEP_BACK_MS)) } else { time }
+}

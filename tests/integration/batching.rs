@@ -13,8 +13,8 @@ use crate::support::*;
 /// that pass.
 async fn race(limiters: &[RateLimiter], quota: &str, callers: usize) -> Vec<u64> {
     let (start, mut tasks) = (Arc::new(Barrier::new(callers)), JoinSet::new());
-    for limiter in limiters.iter().cycle().take(callers).cloned() {
-        let (start, rule) = (start.clone(), rule(quota));
+    for limiter in limiters.iter().cycle().take(callers) {
+        let (limiter, start, rule) = (limiter.clone(), start.clone(), rule(quota));
         tasks.spawn(async move {
             start.wait().await;
             let decision = limiter.check(rule, "alice").await.unwrap();
@@ -48,7 +48,7 @@ async fn checks_made_together_share_a_call_and_equal_ones_a_command() {
     let redis = Redis::start();
     let (limiter, rule) = (on(&clock()).connect(redis.url()).await.unwrap(), rule("1000/hour"));
     redis.reset_calls();
-    join_all((0..100).map(|caller| limiter.check(&rule, caller % 4))).await;
+    join_all((0..80).map(|caller| limiter.check(&rule, caller % 4))).await;
     assert_eq!((redis.calls("evalsha"), redis.calls("incrby")), (1, 4));
 
     redis.reset_calls();

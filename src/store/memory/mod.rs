@@ -15,7 +15,7 @@ use super::{
     terms::Terms,
     time::Moment,
 };
-use crate::{Check, Key, check::Checks, clock::Clock, outcome::Outcomes};
+use crate::{Check, Key, clock::Clock, draft::Draft};
 
 /// A counter's rule and key.
 type Name = (Arc<str>, Key);
@@ -40,7 +40,7 @@ impl Memory {
         Self { clock, max_keys, instances, state: Mutex::new(State { counters, latest: 0 }) }
     }
 
-    pub(crate) fn run(&self, action: Action, checks: Checks) -> Outcomes {
+    pub(crate) fn run(&self, action: Action, mut draft: Draft) -> Draft {
         let mut state = self.state.lock();
         let moment = Moment::new(self.clock.now_ms(), state.latest);
         if moment.now < state.latest {
@@ -49,25 +49,18 @@ impl Memory {
         }
         state.latest = moment.now;
 
-        let outcomes = if action.is_decision() {
-            self.decide(&mut state, action, checks, moment)
+        if action.is_decision() {
+            self.decide(&mut state, action, &mut draft, moment);
         } else {
-            checks.iter().for_each(|check| self.adjust(&mut state, action, check, moment.now));
-            Outcomes::new()
-        };
+            draft.checks().for_each(|check| self.adjust(&mut state, action, check, moment.now));
+        }
         while state.counters.len() > self.max_keys.get() {
             state.counters.pop_lru();
         }
-        outcomes
+        draft
     }
 
-    fn decide(
-        &self,
-        state: &mut State,
-        action: Action,
-        checks: Checks,
-        moment: Moment,
-    ) -> Outcomes {
+    fn decide(&self, state: &mut State, action: Action, draft: &mut Draft, moment: Moment) {
         let read = |check: &Check| {
             let terms = Terms::share_of(check, self.instances);
             Some(match state.counters.get_mut(&name(check)) {
@@ -75,12 +68,11 @@ impl Memory {
                 None => Counter::new(terms.algorithm).read(terms, moment.now),
             })
         };
-        let mut readings: Readings = checks.iter().map(read).collect();
-        let outcomes = judge(action, checks, &mut readings, moment);
-        for outcome in outcomes.iter().filter(|outcome| outcome.receipt.is_some()) {
+        let mut readings: Readings = draft.checks().map(read).collect();
+        judge(action, draft, &mut readings, moment);
+        for outcome in draft.outcomes().iter().filter(|outcome| outcome.receipt.is_some()) {
             self.adjust(state, Action::Debit, &outcome.check, moment.now);
         }
-        outcomes
     }
 
     fn adjust(&self, state: &mut State, action: Action, check: &Check, now: u64) {

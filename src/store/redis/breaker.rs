@@ -5,8 +5,7 @@ use std::{
     time::Duration,
 };
 
-use smallvec::smallvec;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{
     call::Call,
@@ -33,17 +32,23 @@ impl Lane {
         }
     }
 
-    /// Runs the script with a write, since a server that is full or demoted still answers `PING`.
+    /// Runs each script with a write, since a server that is full or demoted still answers `PING`.
     pub(super) async fn probe(&self, tag: Key, connect_within: Duration) -> Result<(), Error> {
-        let deadline = self.server.settings.timeout;
-        let connect_within = connect_within.max(deadline);
+        let connect_within = connect_within.max(self.server.settings.timeout);
         let connecting = timeout(connect_within, self.server.link.get());
         connecting.await.map_err(|_| errors::timed_out(connect_within))??;
 
         // A shadow rule's counters are apart from those of every enforced rule.
-        let rule = Rule::new("probe", Quota::per_second(1)).shadow();
-        let (job, _) = Job::new(Action::Debit, smallvec![Check::new(rule, tag)]);
-        let (mut calls, mut report) = (vec![Call::new(vec![job])], Report::default());
+        let check = Check::new(Rule::new("probe", Quota::per_second(1)).shadow(), tag);
+        let call =
+            |action| Call::new(vec![Job::new(action, check.clone().into(), Instant::now()).0]);
+        self.try_call(call(Action::Debit)).await?;
+        self.try_call(call(Action::Charge).enforced()).await
+    }
+
+    async fn try_call(&self, call: Call) -> Result<(), Error> {
+        let deadline = self.server.settings.timeout;
+        let (mut calls, mut report) = (vec![call], Report::default());
         // Learning the time and loading the script can each take a round trip of their own.
         let exchange = timeout(3 * deadline, self.server.exchange(&mut calls, &mut report));
         match exchange.await.map_err(|_| errors::timed_out(3 * deadline))? {

@@ -6,8 +6,7 @@ use smallvec::SmallVec;
 
 use super::{job::Job, reply};
 use crate::{
-    Error,
-    outcome::Outcomes,
+    Algorithm, Error,
     store::{
         Action, Failure,
         judge::{Readings, judge},
@@ -44,28 +43,38 @@ impl Call {
     pub(super) fn new(jobs: Vec<Job>) -> Self {
         let size = jobs.len();
         let (mut tasks, mut entries) = (Vec::<Task>::new(), Vec::<Entry>::with_capacity(size));
-        let mut places = Vec::with_capacity(size);
+        let mut places = Vec::<usize>::with_capacity(size);
         let mut last_touch = HashMap::<u64, usize>::with_capacity(size);
 
         for (index, job) in jobs.iter().enumerate() {
+            // On a hot key, a job is most often the same as the one before.
+            if let (Some(&place), Some(before)) = (places.last(), jobs.get(index.wrapping_sub(1)))
+                && job.action.is_decision()
+                && job.action == before.action
+                && job.draft.checks().eq(before.draft.checks())
+            {
+                entries[place].callers += 1;
+                places.push(place);
+                continue;
+            }
             let task =
-                Task { action: job.action, terms: job.checks.iter().map(Terms::of).collect() };
+                Task { action: job.action, terms: job.draft.checks().map(Terms::of).collect() };
             let task = tasks.iter().rposition(|known| *known == task).unwrap_or_else(|| {
                 tasks.push(task);
                 tasks.len() - 1
             });
-            let mut touched = job.checks.iter().map(|check| last_touch.get(&check.counter_hash));
+            let mut touched = job.draft.checks().map(|check| last_touch.get(&check.counter_hash));
             let earlier =
                 touched.next().flatten().filter(|first| touched.all(|at| at == Some(first)));
             let twin = earlier.copied().filter(|at| {
-                let mut pairs = jobs[entries[*at].first_job].checks.iter().zip(&job.checks);
+                let mut pairs = jobs[entries[*at].first_job].draft.checks().zip(job.draft.checks());
                 job.action.is_decision()
                     && entries[*at].task == task
                     && pairs.all(|(earlier, check)| earlier.shares_counter(check))
             });
             let place = twin.unwrap_or_else(|| {
                 last_touch
-                    .extend(job.checks.iter().map(|check| (check.counter_hash, entries.len())));
+                    .extend(job.draft.checks().map(|check| (check.counter_hash, entries.len())));
                 entries.push(Entry { task, first_job: index, callers: 0 });
                 entries.len() - 1
             });
@@ -75,6 +84,24 @@ impl Call {
         Self { jobs, tasks, entries, places }
     }
 
+    /// The call with its shadow rules decided as enforced ones, on their own counters.
+    pub(super) fn enforced(mut self) -> Self {
+        self.tasks
+            .iter_mut()
+            .flat_map(|task| &mut task.terms)
+            .for_each(|terms| terms.shadow = false);
+        self
+    }
+
+    /// The terms of every job, if each charges one fixed window and nothing else is to be done.
+    pub(super) fn plain_window(&self) -> Option<&Terms> {
+        let [Task { action: Action::Charge, terms }] = self.tasks.as_slice() else { return None };
+        let [terms] = terms.as_slice() else { return None };
+        let is_plain =
+            terms.algorithm == Algorithm::FixedWindow && terms.lockout.is_none() && !terms.shadow;
+        (is_plain && (1..=terms.capacity).contains(&terms.cost)).then_some(terms)
+    }
+
     /// Answers every job from the part of the reply after the time, and returns the errors of those
     /// that failed. `named` is the time by which the windows were named.
     pub(super) fn deliver(self, values: &[Value], moment: Moment, named: u64) -> Vec<Error> {
@@ -82,11 +109,14 @@ impl Call {
         let read = |entry: &Entry| reply::readings(&mut values, &self.tasks[entry.task], named);
         let mut readings: Vec<Result<Readings, Error>> = self.entries.iter().map(read).collect();
 
-        for (job, place) in self.jobs.into_iter().zip(self.places) {
+        for (mut job, place) in self.jobs.into_iter().zip(self.places) {
             let answer = match &mut readings[place] {
-                Ok(_) if !job.action.is_decision() => Ok(Outcomes::new()),
-                Ok(readings) => Ok(judge(job.action, job.checks, readings, moment)),
-                Err(error) => Failure::answer(error.clone(), job.checks),
+                Ok(_) if !job.action.is_decision() => Ok(job.draft),
+                Ok(readings) => {
+                    judge(job.action, &mut job.draft, readings, moment);
+                    Ok(job.draft)
+                }
+                Err(error) => Failure::answer(error.clone(), job.draft),
             };
             // The caller may have left.
             let _ = job.answer.send(answer);

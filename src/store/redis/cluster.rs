@@ -76,7 +76,7 @@ impl Cluster {
 
     /// Sends `job` to its slot's owner, or else to any node, which will name the owner.
     pub(super) fn submit(&self, mut job: Job) {
-        job.slot = job.checks.first().map_or(0, slot);
+        job.slot = job.draft.checks().next().map_or(0, slot);
         let map = self.map.read();
         let owner = map.owners.get(usize::from(job.slot)).and_then(Option::as_ref);
         let lane = owner.or_else(|| map.lanes.values().min_by_key(|lane| lane.is_down())).cloned();

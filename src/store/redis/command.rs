@@ -1,4 +1,4 @@
-//! Writes a call as the command that `lua/driver.lua` takes.
+//! Writes a call as the command that its script takes.
 
 use redis::Cmd;
 
@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Algorithm,
-    store::{Action, terms::Terms},
+    store::{Action, terms::Terms, time::earliest_reaching},
 };
 
 /// Past any real time, and exact in Lua.
@@ -33,16 +33,18 @@ pub(super) fn command(call: &Call, settings: &Settings, timing: Timing, with_sou
     let keys: usize =
         call.entries.iter().map(|entry| -> usize { width(&call.tasks[entry.task]) }).sum();
     let mut command = Cmd::with_capacity(keys + 4, keys * 72 + 320);
+    let plain = call.plain_window();
+    let script = if plain.is_some() { &script::FIXED_WINDOW_ONLY } else { &script::GENERAL };
     if with_source {
-        command.arg("EVAL").arg(script::SOURCE).arg(keys);
+        command.arg("EVAL").arg(script.source).arg(keys);
     } else {
-        command.arg("EVALSHA").arg(script::SHA1.as_str()).arg(keys);
+        command.arg("EVALSHA").arg(script.sha1.as_str()).arg(keys);
     }
 
     let mut name = String::with_capacity(128);
     for entry in &call.entries {
         let task = &call.tasks[entry.task];
-        for (check, terms) in call.jobs[entry.first_job].checks.iter().zip(&task.terms) {
+        for (check, terms) in call.jobs[entry.first_job].draft.checks().zip(&task.terms) {
             name.clear();
             names::counter(&mut name, &settings.prefix, check);
             let counter_length = name.len();
@@ -57,8 +59,33 @@ pub(super) fn command(call: &Call, settings: &Settings, timing: Timing, with_sou
             }
         }
     }
-    command.arg(plan(call, settings, timing));
+    match plain {
+        Some(terms) => plain_arguments(&mut command, call, terms, settings, timing),
+        None => drop(command.arg(plan(call, settings, timing))),
+    }
     command
+}
+
+/// The arguments of `lua/fixed_window_only.lua`.
+fn plain_arguments(
+    command: &mut Cmd,
+    call: &Call,
+    terms: &Terms,
+    settings: &Settings,
+    timing: Timing,
+) {
+    let ends = terms.window_end(timing.named);
+    match timing.given {
+        Some(time) => command.arg(time),
+        None => command.arg(""),
+    };
+    command.arg(earliest_reaching(ends - terms.period, timing.floor)).arg(ends + timing.leeway);
+    command.arg(ends + settings.grace_ms).arg(terms.capacity).arg(terms.cost);
+    let merged =
+        call.entries.iter().rposition(|entry| entry.callers > 1).map_or(0, |last| last + 1);
+    for entry in call.entries.iter().take(merged) {
+        command.arg(entry.callers * terms.cost);
+    }
 }
 
 /// A refund goes to the window of its charge, and all else to the present one.
@@ -69,7 +96,7 @@ fn window_time(action: Action, timing: Timing) -> u64 {
     }
 }
 
-/// The script's JSON argument. It holds only numbers and the crate's own words, so nothing in it
+/// The JSON argument of `lua/driver.lua`. It holds only numbers and the crate's own words, so nothing in it
 /// needs escaping.
 fn plan(call: &Call, settings: &Settings, timing: Timing) -> String {
     let mut json = String::with_capacity(320);

@@ -9,13 +9,13 @@ use tokio::{sync::oneshot, time::Instant};
 
 use crate::{
     Algorithm, Check, Error, ErrorKind,
-    check::Checks,
+    draft::Draft,
     store::{Action, Answer, Failure},
 };
 
 pub(super) struct Job {
     pub(super) action: Action,
-    pub(super) checks: Checks,
+    pub(super) draft: Draft,
     pub(super) queued: Instant,
     /// The Cluster slot of its keys; 0 elsewhere.
     pub(super) slot: u16,
@@ -31,17 +31,10 @@ pub(super) struct Job {
 pub(crate) struct Reply(oneshot::Receiver<Answer>);
 
 impl Job {
-    pub(super) fn new(action: Action, checks: Checks) -> (Self, Reply) {
+    pub(super) fn new(action: Action, draft: Draft, queued: Instant) -> (Self, Reply) {
         let (answer, reply) = oneshot::channel();
-        let job = Self {
-            action,
-            checks,
-            queued: Instant::now(),
-            slot: 0,
-            is_asking: false,
-            redirected: None,
-            answer,
-        };
+        let job =
+            Self { action, draft, queued, slot: 0, is_asking: false, redirected: None, answer };
         (job, Reply(reply))
     }
 
@@ -56,12 +49,12 @@ impl Job {
             (algorithm, _) if algorithm.keeps_entries() => 4,
             _ => 1,
         };
-        self.checks.iter().map(weigh).sum()
+        self.draft.checks().map(weigh).sum()
     }
 
     pub(super) fn fail(self, error: &Error) {
         // The caller may have left.
-        let _ = self.answer.send(Failure::answer(error.clone(), self.checks));
+        let _ = self.answer.send(Failure::answer(error.clone(), self.draft));
     }
 }
 
@@ -73,8 +66,8 @@ impl Future for Reply {
     type Output = Answer;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Answer> {
-        Pin::new(&mut self.0).poll(cx).map(|answer| {
-            answer.unwrap_or_else(|_| Failure::answer(runtime_ended(), Checks::new()))
-        })
+        Pin::new(&mut self.0)
+            .poll(cx)
+            .map(|answer| answer.unwrap_or_else(|_| Failure::answer(runtime_ended(), Draft::new())))
     }
 }

@@ -1,8 +1,8 @@
 //! The queue for one server, and the tasks that empty it in batches.
 //!
 //! There is no timer and no standing task. A job that finds no batch in flight starts a worker,
-//! which leaves at once; jobs that arrive meanwhile leave together; a worker ends when it finds
-//! the queue empty. Jobs keep their order, so a batch's deadline comes before that of anything
+//! which leaves at once; jobs that arrive meanwhile leave together; a worker ends when no batch
+//! is due. Jobs keep their order, so a batch's deadline comes before that of anything
 //! still queued, and callers need no timers of their own.
 
 use std::{
@@ -27,13 +27,11 @@ use crate::{
     telemetry::{self, Throttle},
 };
 
-/// Keeps one script near a millisecond.
-const BATCH_WEIGHT: usize = 128;
-/// With two batches in flight, Redis works on one while the other is prepared.
-const EAGER_WORKERS: usize = 2;
-/// More join when jobs pile up or wait, as they do behind a long round trip.
+/// Keeps one script within about a millisecond. Larger batches overlap less, and are no faster.
+const BATCH_WEIGHT: usize = 96;
 const MAX_WORKERS: usize = 32;
-const PATIENCE: Duration = Duration::from_micros(500);
+/// Behind a long round trip, a job that has waited this long leaves with the next to arrive.
+const PATIENCE: Duration = Duration::from_millis(1);
 
 /// What a lane needs from the Cluster that it is part of.
 pub(super) trait Topology: Send + Sync {
@@ -56,10 +54,21 @@ pub(super) struct Lane {
 struct Queue {
     jobs: VecDeque<Job>,
     workers: usize,
+    /// How many jobs the workers have taken and not yet answered.
+    in_flight: usize,
     /// A worker has been spawned and has not taken its first batch yet.
     is_starting: bool,
     /// While the breaker is open, every job fails at once with this.
     outage: Option<Error>,
+}
+
+impl Queue {
+    /// A batch leaves once it is full, or as large as all that is in flight. That keeps Redis at
+    /// work on one batch while the next gathers, and spends no call on a handful.
+    fn is_due(&self) -> bool {
+        let (Some(first), Some(last)) = (self.jobs.front(), self.jobs.back()) else { return false };
+        self.jobs.len() >= self.in_flight.min(BATCH_WEIGHT) || last.queued > first.queued + PATIENCE
+    }
 }
 
 impl Lane {
@@ -91,11 +100,8 @@ impl Lane {
             self.warn(&error);
             return job.fail(&error);
         }
-        let has_waited =
-            queue.jobs.front().is_some_and(|first| job.queued > first.queued + PATIENCE);
         queue.jobs.push_back(job);
-        let is_urgent = has_waited || queue.workers < EAGER_WORKERS;
-        self.staff(queue, is_urgent);
+        self.staff(queue);
     }
 
     pub(super) fn is_down(&self) -> bool {
@@ -115,15 +121,14 @@ impl Lane {
     }
 
     /// Starts another worker if the queue needs one.
-    fn staff(self: &Arc<Self>, mut queue: MutexGuard<'_, Queue>, is_urgent: bool) {
-        let is_needed = is_urgent || queue.jobs.len() >= BATCH_WEIGHT;
-        if !is_needed || queue.is_starting || queue.workers >= MAX_WORKERS {
+    fn staff(self: &Arc<Self>, mut queue: MutexGuard<'_, Queue>) {
+        if queue.is_starting || queue.workers >= MAX_WORKERS || !queue.is_due() {
             return;
         }
         queue.workers += 1;
         queue.is_starting = true;
         drop(queue);
-        let worker = Worker { lane: self.clone(), is_starting: true, is_counted: true };
+        let worker = Worker { lane: self.clone(), is_starting: true, is_counted: true, taken: 0 };
         if let Ok(runtime) = Handle::try_current() {
             runtime.spawn(worker.run());
         }
@@ -134,7 +139,8 @@ impl Lane {
         let Some(oldest) = jobs.first() else { return };
         let timeout = self.server.settings.timeout;
         let deadline = oldest.queued + timeout;
-        let tag = oldest.checks.first().map_or_else(Key::everyone, |check| check.key.clone());
+        let tag =
+            oldest.draft.checks().next().map_or_else(Key::everyone, |check| check.key.clone());
 
         let (mut calls, mut report) = (calls(jobs), Report::default());
         let exchange = timeout_at(deadline, self.server.exchange(&mut calls, &mut report));
@@ -196,6 +202,7 @@ struct Worker {
     lane: Arc<Lane>,
     is_starting: bool,
     is_counted: bool,
+    taken: usize,
 }
 
 impl Worker {
@@ -212,7 +219,8 @@ impl Worker {
         if std::mem::take(&mut self.is_starting) {
             queue.is_starting = false;
         }
-        if queue.jobs.is_empty() {
+        queue.in_flight -= std::mem::take(&mut self.taken);
+        if !queue.is_due() {
             queue.workers -= 1;
             self.is_counted = false;
             return None;
@@ -225,8 +233,9 @@ impl Worker {
         };
         let size = queue.jobs.iter().take_while(fits).count();
         let batch = queue.jobs.drain(..size).collect();
-        let is_urgent = !queue.jobs.is_empty() && queue.workers < EAGER_WORKERS;
-        self.lane.staff(queue, is_urgent);
+        queue.in_flight += size;
+        self.taken = size;
+        self.lane.staff(queue);
         Some(batch)
     }
 }
@@ -239,6 +248,7 @@ impl Drop for Worker {
         }
         let mut queue = self.lane.queue.lock();
         queue.workers -= 1;
+        queue.in_flight -= self.taken;
         queue.is_starting &= !self.is_starting;
         let orphans =
             if queue.workers == 0 { std::mem::take(&mut queue.jobs) } else { VecDeque::new() };

@@ -22,6 +22,7 @@ mod tls;
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
+use tokio::time::Instant;
 
 use self::{cluster::Cluster, job::Job, lane::Lane, server::Server};
 pub(crate) use self::{
@@ -31,7 +32,7 @@ pub(crate) use self::{
     target::{Target, Tls},
 };
 use super::Action;
-use crate::{Error, Key, TimeSource, check::Checks, clock::Clock, telemetry};
+use crate::{Error, Key, TimeSource, clock::Clock, draft::Draft, telemetry};
 
 /// How long a key outlives its use, so that a call which is late still finds it.
 pub(crate) const GRACE_MS: u64 = 1_000;
@@ -72,8 +73,8 @@ impl Redis {
     }
 
     /// Queues the job at once, before the reply is polled.
-    pub(crate) fn submit(&self, action: Action, checks: Checks) -> Reply {
-        let (job, reply) = Job::new(action, checks);
+    pub(crate) fn submit(&self, action: Action, draft: Draft, now: Instant) -> Reply {
+        let (job, reply) = Job::new(action, draft, now);
         match &self.0 {
             Servers::One(lane) => lane.submit(job),
             Servers::Cluster(cluster) => cluster.submit(job),

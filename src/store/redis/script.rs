@@ -1,4 +1,4 @@
-//! The files of `lua/`, joined into one script at compile time.
+//! The two scripts: the files of `lua/` joined at compile time, and a short cut for fixed windows.
 
 use std::sync::LazyLock;
 
@@ -18,7 +18,7 @@ macro_rules! join {
     };
 }
 
-pub(super) const SOURCE: &str = join! {
+const DRIVER: &str = join! {
     "fixed-window" => "fixed_window.lua",
     "sliding-log" => "sliding_log.lua",
     "sliding-window" => "sliding_window.lua",
@@ -29,5 +29,18 @@ pub(super) const SOURCE: &str = join! {
     "stored" => "stored.lua",
 };
 
-pub(super) static SHA1: LazyLock<String> =
-    LazyLock::new(|| redis::Script::new(SOURCE).get_hash().to_owned());
+/// Runs any batch.
+pub(super) static GENERAL: LazyLock<Script> = LazyLock::new(|| Script::new(DRIVER));
+pub(super) static FIXED_WINDOW_ONLY: LazyLock<Script> =
+    LazyLock::new(|| Script::new(include_str!("../../../lua/fixed_window_only.lua")));
+
+pub(super) struct Script {
+    pub(super) source: &'static str,
+    pub(super) sha1: String,
+}
+
+impl Script {
+    fn new(source: &'static str) -> Self {
+        Self { source, sha1: redis::Script::new(source).get_hash().to_owned() }
+    }
+}

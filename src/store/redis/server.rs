@@ -109,7 +109,8 @@ impl Server {
         outage.map_or(Ok(()), |error| Err(Interruption::Outage(error)))
     }
 
-    /// One reply for each call. `EVAL` caches the script, so only the first call needs its source.
+    /// One reply for each call. `EVAL` caches the script, so the others can do without its source, or
+    /// are told `NOSCRIPT` again if theirs is the other script.
     async fn send(
         &self,
         connection: &mut MultiplexedConnection,

@@ -17,7 +17,7 @@ impl RateLimiter {
         Instant::now() + self.0.timeout
     }
 
-    /// Gives the store `checks` at once, whether or not the future is polled.
+    /// Gives the store `draft` at once, whether or not the future is polled.
     pub(super) fn send(
         &self,
         action: Action,

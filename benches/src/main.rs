@@ -75,7 +75,10 @@ async fn run(parts: &[&str]) -> Result<()> {
     if is_chosen("wrk") {
         served::compare(
             &redis,
-            &[Ours, Crate, Multiplexed, Pooled, Governor],
+            &[Ours, Crate, Multiplexed, Pooled, Governor]
+                .into_iter()
+                .filter(|contender| only.is_none_or(|only| only == *contender))
+                .collect::<Vec<_>>(),
             rounds,
             2 * duration,
         )

@@ -12,11 +12,11 @@ use anyhow::{Context as _, Result};
 use axum::{body::Body, response::IntoResponse};
 use futures_util::future::BoxFuture;
 use http::{Request, Response, StatusCode};
-use redis::aio::MultiplexedConnection;
+use redis::{IntoConnectionInfo, aio::MultiplexedConnection, io::tcp::TcpSettings};
 use tower::{Layer, Service};
 use tower_governor::{GovernorError, GovernorLayer, governor::GovernorConfigBuilder};
 use tower_redis_rate_limit::{
-    Quota, RedisRateLimitLayer, Rule,
+    Quota, RateLimiter, RedisRateLimitLayer, Rule,
     bb8_redis::{RedisConnectionManager, bb8::Pool},
     key,
 };
@@ -25,29 +25,41 @@ use tower_redis_rate_limit::{
 pub enum Contender {
     Ours,
     Leased,
+    FromUrl,
     Crate,
     Multiplexed,
+    NoDelay,
     Pooled,
     Governor,
 }
 
 impl Contender {
-    pub const ALL: [Self; 6] =
-        [Self::Ours, Self::Leased, Self::Crate, Self::Multiplexed, Self::Pooled, Self::Governor];
+    pub const ALL: [Self; 8] = [
+        Self::Ours,
+        Self::Leased,
+        Self::FromUrl,
+        Self::Crate,
+        Self::Multiplexed,
+        Self::NoDelay,
+        Self::Pooled,
+        Self::Governor,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Ours => "ours",
             Self::Leased => "ours, leased",
+            Self::FromUrl => "ours, from a URL",
             Self::Crate => "tower-rate-limit-redis",
             Self::Multiplexed => "recipe, multiplexed",
+            Self::NoDelay => "recipe, TCP_NODELAY",
             Self::Pooled => "recipe, bb8 pool",
             Self::Governor => "tower_governor",
         }
     }
 
     pub fn is_exact_peer(self) -> bool {
-        matches!(self, Self::Crate | Self::Multiplexed | Self::Pooled)
+        matches!(self, Self::Crate | Self::Multiplexed | Self::NoDelay | Self::Pooled)
     }
 
     /// Builds the limiter with `quota`, or its nearest equivalent, and hands it to `user`.
@@ -58,11 +70,17 @@ impl Contender {
         let interval =
             (quota.period() / u32::try_from(quota.count())?).max(Duration::from_millis(1));
         match self {
-            Self::Ours | Self::Leased => {
+            Self::Ours | Self::Leased | Self::FromUrl => {
                 let rule = Rule::new("api", quota);
                 let rule = if self == Self::Leased { rule.leased()? } else { rule };
                 let key = key::from_fn(|request| request.extensions.get().map(|Caller(id)| *id));
-                user.run(RedisRateLimitLayer::new(pool().await?, rule, key).layer(Empty)).await
+                let layer = match self {
+                    Self::FromUrl => {
+                        RedisRateLimitLayer::new(RateLimiter::connect(url).await?, rule, key)
+                    }
+                    _ => RedisRateLimitLayer::new(pool().await?, rule, key),
+                };
+                user.run(layer.layer(Empty)).await
             }
             Self::Crate => {
                 let layer = tower_rate_limit_redis::RateLimitLayer::builder()
@@ -73,9 +91,11 @@ impl Contender {
                     .build();
                 user.run(layer.layer(Empty)).await
             }
-            Self::Multiplexed => {
+            Self::Multiplexed | Self::NoDelay => {
+                let tcp = TcpSettings::default().set_nodelay(self == Self::NoDelay);
+                let server = url.into_connection_info()?.set_tcp_settings(tcp);
                 let connection =
-                    redis::Client::open(url)?.get_multiplexed_async_connection().await?;
+                    redis::Client::open(server)?.get_multiplexed_async_connection().await?;
                 user.run(Recipe::new(Connection::Multiplexed(connection), quota)).await
             }
             Self::Pooled => user.run(Recipe::new(Connection::Pooled(pool().await?), quota)).await,

@@ -18,7 +18,9 @@ use anyhow::{Context, Result, ensure};
 use tower_redis_rate_limit::Quota;
 
 use crate::{
-    contenders::Contender::{self, Crate, Governor, Multiplexed, Ours, Pooled},
+    contenders::Contender::{
+        self, Crate, FromUrl, Governor, Leased, Multiplexed, NoDelay, Ours, Pooled,
+    },
     load::{Callers, Load},
     race::Race,
     served::{QUOTA, Serve},
@@ -130,13 +132,20 @@ fn races(
     };
     let distant = |title, millis| {
         let port = delayed(redis.port, Duration::from_millis(millis))?;
-        anyhow::Ok(Race { url: format!("redis://127.0.0.1:{port}"), ..exact(title, zipf) })
+        anyhow::Ok(Race {
+            url: format!("redis://127.0.0.1:{port}"),
+            contenders: vec![Ours, FromUrl, Crate, Multiplexed, NoDelay, Pooled],
+            ..race(title, zipf)
+        })
     };
     let million = Load { callers: Callers::uniform(1_000_000), ..uniform.clone() };
     Ok(vec![
         (
             "hot",
-            Race { contenders: Contender::ALL.into(), ..race("One hot key, all allowed", hot) },
+            Race {
+                contenders: vec![Ours, Leased, Crate, Multiplexed, Pooled, Governor],
+                ..race("One hot key, all allowed", hot)
+            },
         ),
         ("zipf", race("100,000 keys, Zipf", zipf)),
         ("uniform", race("100,000 keys, uniform", uniform)),

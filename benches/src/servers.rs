@@ -112,10 +112,12 @@ impl Redis {
         Ok(self.info("used_cpu_sys:")? + self.info("used_cpu_user:")?)
     }
 
-    /// The sum of all keys, which must be plain counters.
+    /// The sum of all keys but the one that `connect` probes with. They must be plain counters.
     pub fn total(&self) -> Result<u64> {
         let script = "local sum = 0
-            for _, key in ipairs(redis.call('KEYS', '*')) do sum = sum + redis.call('GET', key) end
+            for _, key in ipairs(redis.call('KEYS', '*')) do
+                if not key:find('probe') then sum = sum + redis.call('GET', key) end
+            end
             return sum";
         self.run(&["EVAL", script, "0"])
     }

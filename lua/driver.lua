@@ -40,11 +40,17 @@ end
 
 local reply, length = { time }, 1
 
-local function push(first, ...)
-  if first ~= nil then
-    length = length + 1
-    reply[length] = first
-    return push(...)
+-- Adds one to four values to the reply.
+local function push(first, second, third, fourth)
+  reply[length + 1], length = first, length + 1
+  if second then
+    reply[length + 1], length = second, length + 1
+  end
+  if third then
+    reply[length + 1], length = third, length + 1
+  end
+  if fourth then
+    reply[length + 1], length = fourth, length + 1
   end
 end
 
@@ -58,7 +64,9 @@ end
 -- The state of the rule whose keys start at KEYS[at].
 local function read(at, rule)
   local state = rule.module.read(KEYS[at], rule)
-  state.lockout = rule.lockout and import('lockout').read(KEYS[at + 1], rule)
+  if rule.lockout then
+    state.lockout = import('lockout').read(KEYS[at + 1], rule)
+  end
   return state
 end
 
@@ -68,25 +76,27 @@ local function fitting(rule, state, callers)
   if room < rule.cost or (state.lockout and state.lockout.ends > now) then
     return 0
   end
-  return rule.cost == 0 and callers or math.min(callers, math.floor(room / rule.cost))
+  return room >= callers * rule.cost and callers or math.floor(room / rule.cost)
 end
 
 -- Every rule is read before any is written, so a denial or an error spends nothing.
 local function decide(task, first, callers)
-  local states, granted = {}, task.action == 'charge' and callers or 0
-  for index, rule in ipairs(task.rules) do
+  local rules, granted = task.rules, task.action == 'charge' and callers or 0
+  for index = 1, #rules do
+    local rule = rules[index]
     if rule.shadow then
       local is_read, state = pcall(read, first + rule.offset, rule)
-      states[index] = is_read and state
+      rule.state = is_read and state
     else
-      states[index] = read(first + rule.offset, rule)
-      granted = math.min(granted, fitting(rule, states[index], callers))
+      rule.state = read(first + rule.offset, rule)
+      granted = fitting(rule, rule.state, granted)
     end
   end
-  for index, rule in ipairs(task.rules) do
-    local key, state = KEYS[first + rule.offset], states[index]
+  for index = 1, #rules do
+    local rule = rules[index]
+    local key, state = KEYS[first + rule.offset], rule.state
     if state then
-      local amount = math.min(granted, fitting(rule, state, callers)) * rule.cost
+      local amount = (rule.shadow and fitting(rule, state, granted) or granted) * rule.cost
       if amount > 0 then
         spend(key, rule, state, amount)
       elseif task.action == 'charge' and redis.call('PTTL', key) == -1 then
@@ -96,7 +106,9 @@ local function decide(task, first, callers)
       local missing = state.used + amount + rule.cost - rule.capacity
       missing = is_short and rule.cost <= rule.capacity and math.max(missing, 0) or 0
       push(rule.module.report(key, rule, state, missing))
-      push(state.lockout and state.lockout.ends)
+      if state.lockout then
+        push(state.lockout.ends)
+      end
     else
       push(false)
     end

@@ -8,6 +8,7 @@
 
 local MAX_LIFETIME = 4e12
 
+local max, min, format = math.max, math.min, string.format
 local stored = import('stored')
 local bucket = {}
 
@@ -23,7 +24,7 @@ local function subtract(whole, part, less_whole, less_part, period)
 end
 
 local function refill(whole, part, elapsed, count, period)
-  local earned_whole, earned_part = stored.multiply_divide(math.max(0, elapsed), count, period)
+  local earned_whole, earned_part = stored.multiply_divide(max(0, elapsed), count, period)
   return subtract(whole, part, earned_whole, earned_part, period)
 end
 
@@ -32,17 +33,17 @@ function bucket.read(key, rule)
   if not at or at > rule.horizon then
     at, whole, part, count = rule.now, 0, 0, rule.count
   else
-    count = math.max(count, rule.count)
+    count = max(count, rule.count)
     whole, part = refill(whole, part, rule.now - at, count, rule.period)
-    at = math.max(at, rule.now)
+    at = max(at, rule.now)
   end
   local used = part > 0 and whole + 1 or whole
   return { used = used, at = at, whole = whole, part = part, count = count }
 end
 
 local function lifetime(rule, at, whole)
-  local filling = math.ceil((whole + 1) * rule.period / math.max(rule.count, 1))
-  return at - rule.now + math.min(filling, MAX_LIFETIME) + rule.grace
+  local filling = math.ceil((whole + 1) * rule.period / max(rule.count, 1))
+  return at - rule.now + min(filling, MAX_LIFETIME) + rule.grace
 end
 
 function bucket.lifetime(_, rule, state)
@@ -50,8 +51,8 @@ function bucket.lifetime(_, rule, state)
 end
 
 local function write(key, rule, at, whole, part)
-  local value = string.format('%d:%d:%d:%d', at, whole, part, rule.count)
-  redis.call('SET', key, value, 'PX', string.format('%d', lifetime(rule, at, whole)))
+  local value = format('%d:%d:%d:%d', at, whole, part, rule.count)
+  redis.call('SET', key, value, 'PX', format('%d', lifetime(rule, at, whole)))
 end
 
 function bucket.spend(key, rule, state, amount)

@@ -6,7 +6,6 @@ use std::{
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
-
 use tokio::{runtime::Handle, task::JoinHandle, time::Instant};
 
 use super::{Backend, RateLimiter, denials::Ticket};

@@ -198,11 +198,17 @@ async fn queue_has_a_cap() {
 async fn server_that_takes_no_writes_is_an_outage_until_it_does() {
     let (redis, absent) = (Redis::start(), format!("REPLICAOF 127.0.0.1 {}", free_port()));
     let limiter = patient().connect(default_pool(redis.url()).await).await.unwrap();
-    for (code, breaks, mends) in [
+    let mut faults = vec![
         ("OOM", "CONFIG SET maxmemory 1", "CONFIG SET maxmemory 0"),
         ("READONLY", &absent, "REPLICAOF NO ONE"),
-        ("NOREPLICAS", "CONFIG SET min-replicas-to-write 1", "CONFIG SET min-replicas-to-write 0"),
-    ] {
+    ];
+    // Redis 6 lets a script write however few replicas there are.
+    if !redis.run::<String>("INFO SERVER").contains("redis_version:6.") {
+        let (breaks, mends) =
+            ("CONFIG SET min-replicas-to-write 1", "CONFIG SET min-replicas-to-write 0");
+        faults.push(("NOREPLICAS", breaks, mends));
+    }
+    for (code, breaks, mends) in faults {
         logs();
         redis.exec(breaks);
         redis.reset_calls();
@@ -239,10 +245,9 @@ async fn busy_redis_is_an_outage() {
 
 #[tokio::test]
 async fn loading_redis_is_an_outage() {
-    let mut redis = Redis::with(
-        "key-load-delay 5000\nloading-process-events-interval-bytes 1024\nrdbcompression no",
-    );
-    let fill = "for i = 1, 5000 do redis.call('SET', i, string.rep('x', 1100)) end";
+    let mut redis = Redis::with("key-load-delay 20000\nrdbcompression no");
+    // While it loads, Redis answers after every 2 MB.
+    let fill = "for i = 1, 600 do redis.call('SET', i, string.rep('x', 1e5)) end";
     redis.try_run::<()>(&["EVAL", fill, "0"]).unwrap();
     redis.exec("SAVE");
     redis.revive();

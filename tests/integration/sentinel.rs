@@ -57,12 +57,14 @@ async fn follows_a_failover_when_the_master_is_demoted() {
         sentinel.try_run::<()>(&["SENTINEL", "FAILOVER", "main"]).is_ok()
     })
     .await;
+    // The Sentinel drops the clients of a server whose role it changes.
     eventually("the promotion", async || {
-        replica.run::<String>("INFO replication").contains("role:master")
+        replica.try_run::<String>(&["INFO"]).is_ok_and(|info| info.contains("role:master"))
     })
     .await;
     // Unlike the Sentinel's own demotion, this leaves the limiter's connection open.
-    master.exec(&format!("REPLICAOF 127.0.0.1 {}", replica.port));
+    let demote = ["REPLICAOF", "127.0.0.1", &replica.port.to_string()];
+    eventually("the demotion", async || master.try_run::<()>(&demote).is_ok()).await;
     recovered(&limiter, "bob").await;
     assert_eq!(passing(&limiter, &rule("5/hour"), "alice", 5).await, 2);
 }

@@ -11,7 +11,7 @@ mod settings;
 
 use std::collections::{BTreeMap, HashMap};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use axum::{Json, Router, extract::State, routing::get};
 use http::{HeaderMap, StatusCode};
 use serde::Deserialize;
@@ -48,12 +48,11 @@ async fn load() -> Result<HashMap<String, [Check; 2]>> {
         settings::text("PLANS_FILE", concat!(env!("CARGO_MANIFEST_DIR"), "/examples/plans.toml"));
     let text = tokio::fs::read_to_string(&path).await.context(path.clone())?;
     // Without its input, an error names the entry instead of quoting a line that may hold a key.
-    let file: File = toml::from_str(&text)
-        .map_err(|mut error| {
-            error.set_input(None);
-            error
-        })
-        .context(path.clone())?;
+    let file: File = toml::from_str(&text).map_err(|mut error| {
+        error.set_input(None);
+        let before = text.bytes().take(error.span().unwrap_or_default().start);
+        anyhow!("{path}:{}: {error}", before.filter(|&byte| byte == b'\n').count() + 1)
+    })?;
     let mut by_api_key = HashMap::new();
     for (name, User { api_key, organisation, plan }) in file.users {
         let quotas = file.plans.get(&plan);

@@ -148,6 +148,7 @@ async fn saas_plans_share_usage_and_upgrade_at_once() {
         ("\"pro\"", "\"gold\"", "users.carol"),
         ("8/minute", "8/month", "plans.free"),
         ("key-bob", "key-alice", "users.bob"),
+        ("\"key-bob\"", "key-bob", ":17: "),
     ] {
         std::fs::write(&file, plans.replace(right, wrong)).unwrap();
         let errors = String::from_utf8(Example::run("saas_plans", &settings).await.stderr).unwrap();

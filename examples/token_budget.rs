@@ -59,13 +59,9 @@ async fn main() -> anyhow::Result<()> {
     // A bucket carries a debt until it is paid off. A fixed window would forget it as it turns.
     let tokens = Rule::new("tokens", "100,000/minute token-bucket".parse()?);
     let api_key = Header::new("x-api-key")?;
-    let layer = RedisRateLimitLayer::new(
-        &limiter,
-        Rule::new("requests", Quota::per_minute(60)),
-        api_key.clone(),
-    )
-    .and(&tokens, api_key)?
-    .cost(|_| ESTIMATE);
+    let layer = RedisRateLimitLayer::new(&limiter, &tokens, api_key.clone())
+        .cost(|_| ESTIMATE)
+        .and(Rule::new("requests", Quota::per_minute(60)), api_key)?;
 
     let app = Router::new().route("/chat", post(chat)).layer(layer);
     settings::serve(app.with_state(Budget { limiter, tokens })).await

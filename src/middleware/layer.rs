@@ -109,13 +109,26 @@ impl RedisRateLimitLayer {
         Rules::check_count(layer.0.groups.iter().map(size).sum()).map(|()| layer)
     }
 
-    /// Sets what a request costs under the rules given last, to [`new`](Self::new),
-    /// [`and`](Self::and) or a policy. The default is 1.
+    /// Sets what a request costs under the rules given so far, a policy's included. The default is 1.
+    ///
+    /// Rules that a later [`and`](Self::and) adds have a cost of their own, which the next call sets.
+    ///
+    /// ```
+    /// # use tower_redis_rate_limit::{Quota, RateLimiter, RedisRateLimitLayer, Rule, key::PeerIp};
+    /// # let limiter = RateLimiter::connect_lazy("memory://")?;
+    /// let points = Rule::new("points", Quota::per_minute(1_000));
+    /// let layer = RedisRateLimitLayer::new(limiter, points, PeerIp::new())
+    ///     .cost(|request| if request.method.is_safe() { 1 } else { 20 })
+    ///     .and(Quota::per_second(10), PeerIp::new())?; // 1 for each request
+    /// # Ok::<(), tower_redis_rate_limit::Error>(())
+    /// ```
     pub fn cost(self, cost: impl Fn(&request::Parts) -> u64 + Send + Sync + 'static) -> Self {
+        let cost: OfRequest<u64> = Arc::new(cost);
+        let shared = |group: &Group| group.cost.as_ref().map(|cost| Arc::as_ptr(cost).addr());
         self.with(|config| {
-            if let Some(group) = config.groups.last_mut() {
-                group.cost = Some(Arc::new(cost));
-            }
+            let latest =
+                config.groups.chunk_by_mut(|one, next| shared(one) == shared(next)).next_back();
+            latest.into_iter().flatten().for_each(|group| group.cost = Some(cost.clone()));
         })
     }
 
@@ -158,7 +171,8 @@ impl RedisRateLimitLayer {
     }
 
     /// Replaces the status and body of the layer's own HTTP answers. The quota headers and
-    /// `Retry-After` are added to what `respond` returns. gRPC answers do not change.
+    /// `Retry-After` are added to what `respond` returns. Its body is text or bytes, not axum's
+    /// `Body`. gRPC answers do not change.
     ///
     /// ```
     /// # use tower_redis_rate_limit::{Quota, RateLimiter, RedisRateLimitLayer, key::Global};

@@ -187,6 +187,7 @@ async fn each_group_of_rules_has_its_own_key_and_cost() {
     on_each_store(async |limiter, _| {
         let (user, total) = (Header::new("user").unwrap(), Rule::new("total", Quota::per_hour(25)));
         let layer = RedisRateLimitLayer::new(&limiter, rule("2/hour"), user.clone())
+            .cost(|_| 1)
             .and(&total, Global)
             .unwrap();
         let app = app(layer.cost(|request| request.uri.path().len() as u64));
@@ -202,6 +203,21 @@ async fn each_group_of_rules_has_its_own_key_and_cost() {
             ),
             (5, 2)
         );
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn cost_covers_the_rules_given_before_it() {
+    on_each_store(async |limiter, _| {
+        let rules = ["first", "second", "later"].map(|name| Rule::new(name, Quota::per_hour(100)));
+        let layer =
+            RedisRateLimitLayer::new(&limiter, &rules[0], Global).and(&rules[1], Global).unwrap();
+        let layer = layer.cost(|_| 7).cost(|_| 10).and(&rules[2], Global).unwrap();
+        assert_eq!(statuses(&app(layer), || get("/"), 1).await, [200]);
+        for (rule, expected) in rules.iter().zip([90, 90, 99]) {
+            assert_eq!(left(&limiter, rule, Global).await, expected, "{}", rule.name());
+        }
     })
     .await;
 }

@@ -1,3 +1,8 @@
+use std::{
+    net::IpAddr,
+    sync::{Arc, Once},
+};
+
 use http::{HeaderName, header::FORWARDED, request::Parts};
 
 use super::{KeyExtractor, PeerIp, TrustedProxies, header::parse_name, hops, peer};
@@ -8,6 +13,9 @@ use crate::{Error, Key, Rejection};
 /// Starting at the peer, it walks the header from the right for as long as the hop is trusted. The
 /// first hop that is not is the client, so nothing that a client writes can change its key. It
 /// never walks past an entry that it cannot read: the last readable hop is the key then.
+///
+/// From a peer that is not trusted, the header is ignored. The first time, that is logged, since all
+/// clients of a proxy that was left out share one key.
 ///
 /// `X-Forwarded-For` and `Forwarded` are lists. Any other header, such as `CF-Connecting-IP` or
 /// `X-Real-IP`, names the client alone. Addresses are grouped as [`PeerIp`] groups them.
@@ -23,6 +31,7 @@ pub struct ForwardedIp {
     header: HeaderName,
     proxies: TrustedProxies,
     grouping: PeerIp,
+    warning: Arc<Once>,
 }
 
 impl ForwardedIp {
@@ -32,7 +41,12 @@ impl ForwardedIp {
     ///
     /// If `header` is not a header's name.
     pub fn new(header: impl AsRef<str>, proxies: TrustedProxies) -> Result<Self, Error> {
-        Ok(Self { header: parse_name(header.as_ref())?, proxies, grouping: PeerIp::new() })
+        Ok(Self {
+            header: parse_name(header.as_ref())?,
+            proxies,
+            grouping: PeerIp::new(),
+            warning: Arc::new(Once::new()),
+        })
     }
 
     /// Groups IPv6 addresses by their first `bits`.
@@ -42,6 +56,17 @@ impl ForwardedIp {
     /// If `bits` is not from 1 to 128.
     pub fn with_ipv6_prefix(self, bits: u8) -> Result<Self, Error> {
         Ok(Self { grouping: self.grouping.with_ipv6_prefix(bits)?, ..self })
+    }
+
+    fn warn_of(&self, peer: IpAddr) {
+        self.warning.call_once_force(|_| {
+            tracing::warn!(
+                %peer,
+                header = %self.header,
+                "the header is ignored, as this peer is not trusted. If it is your proxy, all its \
+                 clients share one key until you add it to TrustedProxies"
+            );
+        });
     }
 }
 
@@ -53,12 +78,17 @@ impl KeyExtractor for ForwardedIp {
         let mut hops =
             lines.flat_map(|line| hops::from_right(line.as_bytes(), is_rfc_7239)).take(most);
 
-        let (mut distance, mut client) = (0, peer::address(request));
+        let peer = peer::address(request);
+        let (mut distance, mut client) = (0, peer);
         while self.proxies.trusts(distance, client)
             && let Some(Some(hop)) = hops.next()
         {
             (distance, client) = (distance + 1, Some(hop));
         }
-        client.map(|address| self.grouping.key_of(address)).ok_or_else(peer::missing)
+        let client = client.ok_or_else(peer::missing)?;
+        if !self.proxies.trusts(0, peer) && request.headers.contains_key(&self.header) {
+            self.warn_of(client);
+        }
+        Ok(self.grouping.key_of(client))
     }
 }

@@ -79,6 +79,21 @@ fn hop_count_trusts_that_many_whatever_their_addresses() {
 }
 
 #[test]
+fn proxy_that_was_left_out_is_logged_once() {
+    logs();
+    let key = ForwardedIp::new(XFF, ranges()).unwrap();
+    let from = |peer: &str| Request::builder().extension(SocketAddr::new(peer.parse().unwrap(), 1));
+    key.extract(&head(from("10.0.0.1").header(XFF, "192.0.2.1"))).unwrap();
+    key.extract(&head(from("127.0.0.1"))).unwrap();
+    assert_eq!(logs(), "");
+    for key in [key.clone(), key] {
+        key.extract(&head(from("127.0.0.1").header(XFF, "192.0.2.1"))).unwrap();
+    }
+    let logs = logs();
+    assert!(logs.lines().count() == 1 && logs.contains("peer=127.0.0.1"), "{logs}");
+}
+
+#[test]
 fn ranges_are_read_as_typed_or_refused_by_name() {
     assert_eq!(" 10.0.0.0/8\nFD00::/8, ".parse::<TrustedProxies>().unwrap(), ranges());
     for range in ["10.0.0.1", "10.9.9.9/8", "::ffff:10.0.0.0/104"] {

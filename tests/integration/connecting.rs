@@ -75,6 +75,11 @@ async fn connect_fails_with_the_real_cause() {
         (url("reader:right@", open.port), ErrorKind::Authentication, "evalsha"),
         (url("elsewhere:right@", open.port), ErrorKind::Authentication, "key"),
         (url(":hunter2@", free_port()), ErrorKind::Connection, "refused"),
+        (
+            url("", open.port).replace("redis", "redis+cluster"),
+            ErrorKind::InvalidInput,
+            "not a Cluster",
+        ),
     ] {
         let error = patient().connect(url).await.unwrap_err();
         let message = error.to_string();
@@ -85,6 +90,7 @@ async fn connect_fails_with_the_real_cause() {
             "{error}"
         );
         assert_eq!(error.kind(), kind, "{error}");
+        assert_eq!(message.contains("ACL ("), ["evalsha", "key"].contains(&cause), "{error}");
     }
 }
 

@@ -11,7 +11,7 @@ use std::{
 };
 
 use futures_util::{
-    FutureExt,
+    FutureExt, TryFutureExt,
     future::{BoxFuture, select_ok},
 };
 use parking_lot::RwLock;
@@ -135,8 +135,10 @@ impl Cluster {
             Err(_) => {
                 let ask =
                     async |seed: Address| ranges(&Link::new(self.connector(&seed)?), &seed.0).await;
-                first_answer(self.seeds.iter().map(|seed| ask(address(seed)).boxed()).collect())
-                    .await?
+                let asked = self.seeds.iter().map(|seed| {
+                    ask(address(seed)).map_err(|error| error.about(seed.addr())).boxed()
+                });
+                first_answer(asked.collect()).await?
             }
         };
 

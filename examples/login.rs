@@ -46,7 +46,7 @@ async fn login(
 
     // Charge first, so that parallel guesses cannot all slip in before the first one fails.
     let checks = [Check::new(per_account, &account), Check::new(per_address, peer.ip())];
-    let attempt = limiter.check_all(checks).await.map_err(Rejection::internal)?;
+    let attempt = limiter.check_all(checks).await?;
     if !attempt.is_allowed() {
         return Ok(attempt.into_response());
     }

@@ -80,7 +80,7 @@ async fn usage(
     State(limiter): State<RateLimiter>,
     headers: HeaderMap,
 ) -> Result<Json<Value>, Rejection> {
-    let decision = limiter.peek_all(checks(&headers).await?).await.map_err(Rejection::internal)?;
+    let decision = limiter.peek_all(checks(&headers).await?).await?;
     let rules = decision.outcomes().iter().map(|rule| {
         (
             rule.check().rule().name(),

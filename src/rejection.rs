@@ -2,7 +2,7 @@ use std::{borrow::Cow, fmt};
 
 use http::StatusCode;
 
-use crate::{Decision, Source};
+use crate::{Decision, Error, Source};
 
 /// Why the layer answers a request itself: a denial, a missing key, or a policy's refusal.
 ///
@@ -70,6 +70,13 @@ impl Rejection {
             _ => (StatusCode::TOO_MANY_REQUESTS, "rate limit exceeded"),
         };
         Self { decision: Some(decision), ..Self::new(status, detail) }
+    }
+}
+
+/// As [`Rejection::internal`], so that `?` works in a policy or a handler.
+impl From<Error> for Rejection {
+    fn from(error: Error) -> Self {
+        Self::internal(error)
     }
 }
 

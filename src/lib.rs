@@ -8,6 +8,7 @@
 //! use tower_redis_rate_limit::{Quota, RedisRateLimitLayer, key::PeerIp};
 //!
 //! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! tracing_subscriber::fmt::init(); // outages and setup mistakes are logged
 //! let pool = bb8::Pool::builder().build(RedisConnectionManager::new("redis://localhost")?).await?;
 //! let app = Router::new()
 //!     .route("/", get(async || "hello"))

@@ -116,13 +116,18 @@ impl From<Global> for Key {
 
 /// Keys by what `extract` returns for the request's head. `None` is answered with 400.
 ///
+/// The closure returns an owned value. For a key that needs an `await`, use
+/// [`with_policy`](crate::RedisRateLimitLayer::with_policy); for an answer of your own, implement
+/// [`KeyExtractor`].
+///
 /// ```
 /// use tower_redis_rate_limit::key;
 ///
 /// #[derive(Clone)]
 /// struct UserId(u64);
 ///
-/// let key = key::from_fn(|request| request.extensions.get::<UserId>().map(|user| user.0));
+/// let user = key::from_fn(|request| request.extensions.get::<UserId>().map(|user| user.0));
+/// let tenant = key::from_fn(|request| Some(request.headers.get("x-tenant")?.as_bytes().to_vec()));
 /// ```
 pub fn from_fn<F, K>(extract: F) -> FromFn<F>
 where

@@ -19,7 +19,7 @@ pub(super) fn reject(
     if let Some(cause) = rejection.fault()
         && config.faults.is_due()
     {
-        tracing::error!(cause, "requests cannot be rate limited, and are answered with 500");
+        tracing::error!(cause, "requests cannot be rate limited, and get an internal error");
     }
     let mut response = match (protocol, &config.responder) {
         (Protocol::Grpc(content_type), _) => grpc::response(rejection, content_type),

@@ -95,7 +95,7 @@ impl Lane {
         let max_queue = self.server.settings.max_queue;
         if queue.jobs.len() >= max_queue {
             drop(queue);
-            let message = format_args!("{max_queue} checks are already waiting for Redis");
+            let message = format!("{max_queue} checks are already waiting for Redis");
             let error = Error::new(ErrorKind::Overloaded, message);
             self.warn(&error);
             return job.fail(&error);

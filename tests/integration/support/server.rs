@@ -1,6 +1,6 @@
 use std::{
     fs,
-    net::{TcpListener, TcpStream},
+    net::TcpStream,
     process::{Child, Command, Stdio},
     sync::{
         LazyLock,
@@ -13,11 +13,16 @@ use std::{
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use redis::{FromRedisValue, RedisResult, TlsCertificates};
 use tempfile::TempDir;
+use tokio::net::TcpSocket;
 
 /// A port below the range that the system hands out, with its Cluster bus port free too.
 pub(crate) fn free_port() -> u16 {
     static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| AtomicU32::new(fastrand::u32(..10_000)));
-    let is_free = |port: u16| TcpListener::bind(("127.0.0.1", port)).is_ok();
+    // No listening: a process that another test is starting would keep the port until it execs.
+    let is_free = |port: u16| {
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.set_reuseaddr(true).and(socket.bind(([127, 0, 0, 1], port).into())).is_ok()
+    };
     let ports =
         std::iter::repeat_with(|| (NEXT.fetch_add(1, Ordering::Relaxed) % 10_000) as u16 + 11_000);
     ports.take(10_000).find(|port| is_free(*port) && is_free(port + 10_000)).expect("no free port")

@@ -1,7 +1,11 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use futures_util::{FutureExt, future::join_all};
-use tokio::{runtime::Handle, sync::Barrier, task::JoinSet};
+use tokio::{
+    runtime::{Builder, Handle},
+    sync::Barrier,
+    task::JoinSet,
+};
 use tower_redis_rate_limit::{
     Check, Quota, RateLimiter, Source,
     bb8_redis::{RedisConnectionManager, bb8::Pool},
@@ -130,16 +134,19 @@ async fn tasks_and_connections_end_with_the_last_handle() {
 fn limiter_outlives_the_runtime_that_first_used_it() {
     let redis = Redis::start();
     let (limiter, rule) = (on(&clock()).connect_lazy(redis.url()).unwrap(), rule("9/hour"));
-    for remaining in [8, 7] {
-        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(
-            async {
-                assert_eq!(
-                    burst(&limiter, &rule, "alice", 1).await[0].outcomes()[0].remaining(),
-                    remaining
-                );
-                assert!(limiter.check(&rule, "bob").now_or_never().is_none());
-            },
-        );
+    // The later runtimes' clocks stand still, so to them no time has passed since the last check.
+    let runtime = |is_paused| {
+        Builder::new_current_thread().enable_all().start_paused(is_paused).build().unwrap()
+    };
+    for (runtime, remaining) in [false, true, true].map(runtime).into_iter().zip([8, 7, 6]) {
+        // While a blocking task runs, a paused clock does not jump to the next timer.
+        let (_running, ended) = std::sync::mpsc::channel::<()>();
+        runtime.spawn_blocking(move || ended.recv());
+        runtime.block_on(async {
+            let decisions = burst(&limiter, &rule, "alice", 1).await;
+            assert_eq!(decisions[0].outcomes()[0].remaining(), remaining);
+            assert!(limiter.check(&rule, "bob").now_or_never().is_none());
+        });
     }
     let without_runtime = limiter.check(&rule, "alice").now_or_never().unwrap().unwrap();
     assert!(without_runtime.cause().unwrap().to_string().contains("no tokio runtime"));

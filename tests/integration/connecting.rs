@@ -95,6 +95,33 @@ async fn connect_fails_with_the_real_cause() {
 }
 
 #[tokio::test]
+async fn connect_outwaits_the_clients_own_second() {
+    let (single, cluster) = (Redis::start(), Cluster::start().await);
+    for (scheme, redis) in [("redis", &single), ("redis+cluster", &cluster.nodes[0])] {
+        let proxy = Proxy::to(redis.port).await;
+        proxy.set(Mode::HoldReplies);
+        let connecting = tokio::spawn(patient().connect(proxy.url().replace("redis", scheme)));
+        settle_tasks().await;
+        tokio::time::pause();
+        tokio::time::advance(ms(6_000)).await;
+        tokio::time::resume();
+        settle_tasks().await;
+        proxy.set(Mode::Pass);
+        works(connecting.await.unwrap().unwrap()).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn connect_gives_up_on_a_frozen_server_after_five_seconds() {
+    let redis = Redis::start();
+    redis.freeze();
+    for scheme in ["redis", "redis+cluster"] {
+        let error = RateLimiter::connect(redis.url().replace("redis", scheme)).await.unwrap_err();
+        assert!(error.kind() == ErrorKind::Timeout && error.to_string().contains("5s"), "{error}");
+    }
+}
+
+#[tokio::test]
 async fn lazy_limiter_starts_while_redis_is_down() {
     let mut redis = Redis::start();
     redis.kill();

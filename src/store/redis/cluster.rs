@@ -90,8 +90,8 @@ impl Cluster {
     }
 
     /// Learns the map, and returns the lanes of the primaries.
-    pub(super) async fn discover(&self) -> Result<Vec<Arc<Lane>>, Error> {
-        self.ask_for_map().await?;
+    pub(super) async fn discover(&self, within: Duration) -> Result<Vec<Arc<Lane>>, Error> {
+        self.ask_for_map(within.max(self.settings.timeout)).await?;
         Ok(self.map.read().lanes.values().cloned().collect())
     }
 
@@ -123,14 +123,14 @@ impl Cluster {
     }
 
     /// Asks a few nodes that are up, and if they fail, the seeds.
-    async fn ask_for_map(&self) -> Result<(), Error> {
+    async fn ask_for_map(&self, within: Duration) -> Result<(), Error> {
         let mut known: Vec<_> = self.map.read().lanes.clone().into_iter().collect();
         known.retain(|(_, lane)| !lane.is_down());
         fastrand::shuffle(&mut known);
         let from_known = known.iter().take(ASKED_AT_ONCE);
         let from_known =
             from_known.map(|((host, _), lane)| ranges(&lane.server.link, host).boxed());
-        let ranges = match first_answer(from_known.collect()).await {
+        let ranges = match first_answer(from_known.collect(), within).await {
             Ok(ranges) => ranges,
             Err(_) => {
                 let ask =
@@ -138,7 +138,7 @@ impl Cluster {
                 let asked = self.seeds.iter().map(|seed| {
                     ask(address(seed)).map_err(|error| error.about(seed.addr())).boxed()
                 });
-                first_answer(asked.collect()).await?
+                first_answer(asked.collect(), within).await?
             }
         };
 
@@ -202,7 +202,7 @@ impl Topology for Cluster {
             if refreshed.is_some_and(|refreshed| refreshed.elapsed() < REFRESH_PAUSE) {
                 return;
             }
-            if let Err(error) = self.ask_for_map().await {
+            if let Err(error) = self.ask_for_map(REFRESH_TIMEOUT).await {
                 tracing::debug!(cause = %error, "no Cluster node gave its map of slots");
             }
             *refreshed = Some(Instant::now());
@@ -213,12 +213,15 @@ impl Topology for Cluster {
 /// The first and last slot of a range, and its primary.
 type Ranges = Vec<(usize, usize, Address)>;
 
-async fn first_answer(asked: Vec<BoxFuture<'_, Result<Ranges, Error>>>) -> Result<Ranges, Error> {
+async fn first_answer(
+    asked: Vec<BoxFuture<'_, Result<Ranges, Error>>>,
+    within: Duration,
+) -> Result<Ranges, Error> {
     if asked.is_empty() {
         return Err(Error::invalid("a Cluster needs at least one node"));
     }
-    let answer = timeout(REFRESH_TIMEOUT, select_ok(asked)).await;
-    answer.map_err(|_| errors::timed_out(REFRESH_TIMEOUT))?.map(|(ranges, _)| ranges)
+    let answer = timeout(within, select_ok(asked)).await;
+    answer.map_err(|_| errors::timed_out(within))?.map(|(ranges, _)| ranges)
 }
 
 async fn ranges(link: &Link, asked_host: &str) -> Result<Ranges, Error> {

@@ -10,7 +10,10 @@ use bb8_redis::bb8::{ManageConnection, Pool};
 use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use redis::{RedisError, RedisResult, aio::MultiplexedConnection};
-use tokio::time::Instant;
+use tokio::{
+    runtime::{self, Handle},
+    time::{Instant, sleep},
+};
 
 use super::errors;
 use crate::Error;
@@ -21,6 +24,7 @@ const QUIET: Duration = Duration::from_micros(500);
 const STALE: Duration = Duration::from_secs(180);
 /// The limiter has its own deadline, and the client's must not come first.
 const NO_TIMEOUT: Duration = Duration::from_secs(86_400);
+const RETRY_PAUSE: Duration = Duration::from_millis(10);
 
 /// A bb8 pool of any manager whose connections are multiplexed ones.
 pub(crate) trait Connector: Send + Sync + 'static {
@@ -46,9 +50,16 @@ where
 
 pub(super) struct Link {
     connector: Arc<dyn Connector>,
-    live: Mutex<Option<(MultiplexedConnection, Instant)>>,
+    live: Mutex<Option<Live>>,
     /// Lets one batch connect while the others wait for it.
     connecting: tokio::sync::Mutex<()>,
+}
+
+struct Live {
+    connection: MultiplexedConnection,
+    used: Instant,
+    /// The runtime that drives the connection, and closes it by ending.
+    runtime: Option<runtime::Id>,
 }
 
 impl Link {
@@ -56,6 +67,7 @@ impl Link {
         Self { connector, live: Mutex::new(None), connecting: tokio::sync::Mutex::new(()) }
     }
 
+    /// The caller keeps the deadline.
     pub(super) async fn get(&self) -> Result<MultiplexedConnection, Error> {
         if let Some(connection) = self.open() {
             return Ok(connection);
@@ -64,12 +76,13 @@ impl Link {
         if let Some(connection) = self.open() {
             return Ok(connection);
         }
-        #[cfg(feature = "tls")]
-        super::tls::choose_provider();
-        let mut connection =
-            self.connector.connect().await.map_err(|error| errors::from_client(&error))?;
+        let mut connection = self.connect().await.map_err(|error| errors::from_client(&error))?;
         connection.set_response_timeout(NO_TIMEOUT);
-        *self.live.lock() = Some((connection.clone(), Instant::now()));
+        *self.live.lock() = Some(Live {
+            connection: connection.clone(),
+            used: Instant::now(),
+            runtime: this_runtime(),
+        });
         Ok(connection)
     }
 
@@ -77,14 +90,32 @@ impl Link {
         self.live.lock().take();
     }
 
+    /// The client gives up after a second, which neither a pool's manager nor a Sentinel's client
+    /// lets us change. That ends only the attempt.
+    async fn connect(&self) -> RedisResult<MultiplexedConnection> {
+        #[cfg(feature = "tls")]
+        super::tls::choose_provider();
+        loop {
+            match self.connector.connect().await {
+                Err(error) if error.is_timeout() => sleep(RETRY_PAUSE).await,
+                result => return result,
+            }
+        }
+    }
+
     fn open(&self) -> Option<MultiplexedConnection> {
         let mut live = self.live.lock();
-        let (connection, used) = live.as_mut()?;
+        let Live { connection, used, runtime } = live.as_mut()?;
         let now = Instant::now();
         let quiet = now - std::mem::replace(used, now);
-        let is_open = quiet < QUIET || (quiet < STALE && !is_closed(connection));
+        let is_busy_here = quiet < QUIET && *runtime == this_runtime();
+        let is_open = is_busy_here || (quiet < STALE && !is_closed(connection));
         is_open.then(|| connection.clone()).or_else(|| live.take().and(None))
     }
+}
+
+fn this_runtime() -> Option<runtime::Id> {
+    Handle::try_current().ok().map(|runtime| runtime.id())
 }
 
 /// Whether the server has closed `connection`, found out without a round trip.

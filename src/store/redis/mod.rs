@@ -86,7 +86,7 @@ impl Redis {
     pub(crate) async fn verify(&self) -> Result<(), Error> {
         let lanes = match &self.0 {
             Servers::One(lane) => vec![lane.clone()],
-            Servers::Cluster(cluster) => cluster.discover().await?,
+            Servers::Cluster(cluster) => cluster.discover(CONNECT_TIMEOUT).await?,
         };
         let probe = async |lane: &Arc<Lane>| {
             let result = lane.probe(Key::everyone(), CONNECT_TIMEOUT).await;

@@ -1,5 +1,6 @@
 use std::{
     fs,
+    io::{Read, Write},
     net::TcpStream,
     process::{Child, Command, Stdio},
     sync::{
@@ -85,11 +86,14 @@ impl Redis {
         let process = self.process.insert(process.unwrap_or_else(|error| {
             panic!("cannot start {program}: {error}; scripts/test installs it, or set REDIS_SERVER")
         }));
+        // Any reply will do, an error too: a server opens all its sockets before it answers on one.
+        let ping = || {
+            let mut socket = TcpStream::connect(("127.0.0.1", self.plain_port))?;
+            socket.set_read_timeout(Some(Duration::from_secs(60)))?;
+            socket.write_all(b"PING\r\n").and_then(|()| socket.read_exact(&mut [0]))
+        };
         for _ in 0..10_000 {
-            if [self.port, self.plain_port]
-                .iter()
-                .all(|port| TcpStream::connect(("127.0.0.1", *port)).is_ok())
-            {
+            if ping().is_ok() {
                 return;
             }
             if process.try_wait().unwrap().is_some() {

@@ -22,7 +22,6 @@ async fn url_gives_the_password_and_database_in_any_spelling() {
 async fn unix_socket_works() {
     let redis = Redis::with("unixsocket redis.sock");
     let socket = redis.folder.path().join("redis.sock");
-    eventually("the socket", async || socket.exists()).await;
     works(patient().connect(format!("unix://{}", socket.display())).await.unwrap()).await;
 }
 

@@ -116,7 +116,8 @@ async fn connect_gives_up_on_a_frozen_server_after_five_seconds() {
     redis.freeze();
     for scheme in ["redis", "redis+cluster"] {
         let error = RateLimiter::connect(redis.url().replace("redis", scheme)).await.unwrap_err();
-        assert!(error.kind() == ErrorKind::Timeout && error.to_string().contains("5s"), "{error}");
+        assert_eq!(error.kind(), ErrorKind::Timeout, "{error}");
+        assert!(error.to_string().contains("within 5s"), "{error}");
     }
 }
 

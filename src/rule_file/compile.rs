@@ -1,17 +1,17 @@
 //! From the file's text to a rule set, or to its first mistake.
 
-use std::{collections::HashSet, ops::RangeInclusive};
+use std::collections::HashSet;
 
 use foldhash::HashMap;
-use http::Method;
 use toml::Spanned;
 
 use super::{
     Application,
+    fields::{grpc_method, host, method, statuses},
     keys::Together,
     overlap::{self, Overlap},
     paths::{Pattern, Tree},
-    rule_set::{Costs, Entry, Exemption, Found, RuleSet, plain_host},
+    rule_set::{Costs, Entry, Exemption, Found, RuleSet},
     syntax::{Exempt, File, Mistake, Proxy, Quotas, RuleEntry, mistake, read, read_each},
 };
 use crate::{
@@ -23,25 +23,6 @@ pub(super) const MAX_BYTES: usize = 2 << 20;
 const MAX_RULES: usize = 2_000;
 /// Each of a rule's paths counts once for each of its hosts.
 const MAX_PATHS: usize = 50_000;
-const METHODS: [&str; 17] = [
-    "GET",
-    "HEAD",
-    "POST",
-    "PUT",
-    "PATCH",
-    "DELETE",
-    "OPTIONS",
-    "CONNECT",
-    "TRACE",
-    "QUERY",
-    "PROPFIND",
-    "PROPPATCH",
-    "MKCOL",
-    "COPY",
-    "MOVE",
-    "LOCK",
-    "UNLOCK",
-];
 
 /// `origin` names the text in errors.
 pub(super) fn compile(
@@ -338,52 +319,6 @@ fn address(proxy: Option<&Spanned<Proxy>>) -> Result<ForwardedIp, Mistake> {
         }
     };
     read(header, |header| ForwardedIp::new(header, proxies))
-}
-
-/// A misspelt method would match nothing, so only known ones are taken.
-fn method(text: &str) -> Result<Method, Error> {
-    let known = METHODS.into_iter().find(|known| known.eq_ignore_ascii_case(text));
-    known.and_then(|known| known.parse().ok()).ok_or_else(|| {
-        Error::invalid(format_args!("{text:?} is no method; write a list such as [\"GET\", \"POST\"], or leave the line out for all"))
-    })
-}
-
-fn host(text: &str) -> Result<String, Error> {
-    let is_name = |c: char| c.is_ascii_alphanumeric() || "-._:[]".contains(c);
-    if text.is_empty() || !text.chars().all(is_name) {
-        return Err(Error::invalid(format_args!(
-            "{text:?} is no host; write one name such as api.example.com, or a list, with no * or scheme"
-        )));
-    }
-    Ok(plain_host(text))
-}
-
-/// `package.Service/Method`, or all of `package.Service`.
-fn grpc_method(text: &str) -> Result<Pattern, Error> {
-    let (service, method) =
-        text.trim_matches('/').split_once('/').unwrap_or((text.trim_matches('/'), "*"));
-    if service.is_empty() || method.contains('/') {
-        return Err(Error::invalid(format_args!(
-            "{text:?} is no gRPC method; write package.Service/Method, or package.Service for all of them"
-        )));
-    }
-    Pattern::parse(&format!("/{service}/{method}"))
-}
-
-fn statuses(value: &toml::Value) -> Result<RangeInclusive<u16>, Error> {
-    let text = value
-        .as_str()
-        .map(|text| text.trim().to_ascii_lowercase())
-        .or_else(|| Some(value.as_integer()?.to_string()));
-    let range = text.and_then(|text| match text.strip_suffix("xx") {
-        Some(class) => {
-            class.parse::<u8>().ok().map(u16::from).map(|class| class * 100..=class * 100 + 99)
-        }
-        None => text.parse().ok().map(|status| status..=status),
-    });
-    range
-        .filter(|range| (100..600).contains(range.start()))
-        .ok_or_else(|| Error::invalid("write the statuses to refund as in [\"5xx\", 404]"))
 }
 
 /// `None` for a plan that is unlimited.

@@ -13,6 +13,7 @@
 
 mod compile;
 mod explain;
+mod fields;
 mod keys;
 mod overlap;
 mod paths;

@@ -1,0 +1,74 @@
+//! Reads the single values of a rule: a method, a host, a gRPC method, a status.
+
+use std::ops::RangeInclusive;
+
+use http::Method;
+
+use super::{paths::Pattern, rule_set::plain_host};
+use crate::model::Error;
+
+const METHODS: [&str; 17] = [
+    "GET",
+    "HEAD",
+    "POST",
+    "PUT",
+    "PATCH",
+    "DELETE",
+    "OPTIONS",
+    "CONNECT",
+    "TRACE",
+    "QUERY",
+    "PROPFIND",
+    "PROPPATCH",
+    "MKCOL",
+    "COPY",
+    "MOVE",
+    "LOCK",
+    "UNLOCK",
+];
+
+/// A misspelt method would match nothing, so only known ones are taken.
+pub(super) fn method(text: &str) -> Result<Method, Error> {
+    let known = METHODS.into_iter().find(|known| known.eq_ignore_ascii_case(text));
+    known.and_then(|known| known.parse().ok()).ok_or_else(|| {
+        Error::invalid(format_args!("{text:?} is no method; write a list such as [\"GET\", \"POST\"], or leave the line out for all"))
+    })
+}
+
+pub(super) fn host(text: &str) -> Result<String, Error> {
+    let is_name = |c: char| c.is_ascii_alphanumeric() || "-._:[]".contains(c);
+    if text.is_empty() || !text.chars().all(is_name) {
+        return Err(Error::invalid(format_args!(
+            "{text:?} is no host; write one name such as api.example.com, or a list, with no * or scheme"
+        )));
+    }
+    Ok(plain_host(text))
+}
+
+/// `package.Service/Method`, or all of `package.Service`.
+pub(super) fn grpc_method(text: &str) -> Result<Pattern, Error> {
+    let (service, method) =
+        text.trim_matches('/').split_once('/').unwrap_or((text.trim_matches('/'), "*"));
+    if service.is_empty() || method.contains('/') {
+        return Err(Error::invalid(format_args!(
+            "{text:?} is no gRPC method; write package.Service/Method, or package.Service for all of them"
+        )));
+    }
+    Pattern::parse(&format!("/{service}/{method}"))
+}
+
+pub(super) fn statuses(value: &toml::Value) -> Result<RangeInclusive<u16>, Error> {
+    let text = value
+        .as_str()
+        .map(|text| text.trim().to_ascii_lowercase())
+        .or_else(|| Some(value.as_integer()?.to_string()));
+    let range = text.and_then(|text| match text.strip_suffix("xx") {
+        Some(class) => {
+            class.parse::<u8>().ok().map(u16::from).map(|class| class * 100..=class * 100 + 99)
+        }
+        None => text.parse().ok().map(|status| status..=status),
+    });
+    range
+        .filter(|range| (100..600).contains(range.start()))
+        .ok_or_else(|| Error::invalid("write the statuses to refund as in [\"5xx\", 404]"))
+}

@@ -20,7 +20,7 @@ use std::{
     time::Duration,
 };
 
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, join_all};
 
 pub use self::{builder::RateLimiterBuilder, outage::OutagePolicy, store::Store};
 pub(crate) use self::{
@@ -245,13 +245,29 @@ impl RateLimiter {
             .await
     }
 
-    /// Forgets `key`'s usage under `rule`, and any lockout or block.
+    /// Forgets `key`'s usage under `rule`, and any lockout or block. If the caller's checks have an
+    /// anchor, use [`reset_all`](Self::reset_all), since the anchor says which window to forget.
     ///
     /// # Errors
     ///
     /// If Redis fails. The counters that this instance keeps for an outage are reset all the same.
     pub async fn reset(&self, rule: impl Into<Rule>, key: impl Into<Key>) -> Result<(), Error> {
-        self.reset_check(Check::new(rule, key)).await
+        self.reset_all([Check::new(rule, key)]).await
+    }
+
+    /// [`reset`](Self::reset) for the counter of each check. Their costs are ignored.
+    ///
+    /// # Errors
+    ///
+    /// As [`check_all`](Self::check_all). Also if Redis fails, and some may then have been reset.
+    pub async fn reset_all(&self, checks: impl IntoIterator<Item = Check>) -> Result<(), Error> {
+        let (decider, pending) = (&self.0.decider, PendingDecision::of(checks)?);
+        let mut resets = Vec::new();
+        for check in pending.checks() {
+            decider.leases.forget(check);
+            resets.push(decider.adjust_everywhere(Action::Reset, check.clone()));
+        }
+        join_all(resets).await.into_iter().collect()
     }
 
     /// Denies `key` under `rule` on every instance for `span`, as a vendor's `Retry-After` asks.
@@ -367,11 +383,6 @@ impl RateLimiter {
 
     pub(crate) async fn verify(&self) -> Result<(), Error> {
         self.0.decider.store.verify().await
-    }
-
-    pub(crate) async fn reset_check(&self, check: Check) -> Result<(), Error> {
-        self.0.decider.leases.forget(&check);
-        self.0.decider.adjust_everywhere(Action::Reset, check).await
     }
 
     /// Makes a layer's rules known before their first use, for as long as `rules` lives.

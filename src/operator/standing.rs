@@ -72,7 +72,7 @@ impl Operator {
             return Err(Error::invalid(fault));
         }
         for check in checks {
-            self.limiter.reset_check(check).await?;
+            self.limiter.reset_all([check]).await?;
         }
         let change = format!("reset {key} under {}", rule.unwrap_or("every rule"));
         self.write_log(self.board().now().await?, &change, reason).await

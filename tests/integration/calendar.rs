@@ -79,6 +79,18 @@ async fn window_holds_exactly_from_its_start_to_its_end() {
 }
 
 #[tokio::test]
+async fn reset_finds_the_window_of_an_anchor() {
+    on_each_store(async |limiter, clock| {
+        let monthly = Check::new(rule("1/month"), "acme").with_anchor(clock.now() - ms(9_000));
+        let checks = [monthly, Check::new(rule("1/day"), "acme")];
+        assert!(limiter.check_all(checks.clone()).await.unwrap().is_allowed());
+        limiter.reset_all(checks.clone()).await.unwrap();
+        assert!(limiter.check_all(checks).await.unwrap().is_allowed());
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn key_names_its_window_and_lives_until_that_ends() {
     let (redis, clock) = (Redis::start(), clock());
     clock.set(at("2025-02-28T12:00Z"));

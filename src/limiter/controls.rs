@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use crate::{
     clock::Clock,
-    model::{Decision, PendingDecision, Rule},
+    model::{Decision, Key, PendingDecision, Rule},
     store::board::{Asking, Board},
 };
 
@@ -15,6 +15,8 @@ pub(crate) type StartControls = fn(Arc<dyn Board>, Clock) -> Arc<dyn Controls>;
 pub(crate) trait Controls: Send + Sync {
     /// Applies overrides to the checks, and gives whether their caller is banned.
     fn apply(&self, pending: &mut PendingDecision) -> bool;
+
+    fn bans(&self, key: &Key) -> bool;
 
     /// Counts a decision towards the top callers.
     fn count(&self, decision: &Decision);

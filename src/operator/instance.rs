@@ -23,7 +23,7 @@ use super::{
 use crate::{
     clock::Clock,
     limiter::{Controls, RuleList},
-    model::{Decision, PendingDecision},
+    model::{Decision, Key, PendingDecision},
     store::board::{Asking, Board},
     tasks,
     telemetry::Throttle,
@@ -125,6 +125,10 @@ impl Controls for Instance {
             in_force.apply_override(&mut outcome.check, || self.now());
         }
         is_banned
+    }
+
+    fn bans(&self, key: &Key) -> bool {
+        self.has_any.load(Ordering::Acquire) && self.in_force.read().bans(key, || self.now())
     }
 
     fn count(&self, decision: &Decision) {

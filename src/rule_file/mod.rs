@@ -132,9 +132,12 @@ impl RuleFile {
     /// A layer that decides every matching rule together. The layer's own options apply as usual.
     pub fn layer(&self, limiter: impl Into<RateLimiter>) -> RedisRateLimitLayer {
         let (chooser, refunder, file) = (self.0.clone(), self.0.clone(), self.clone());
+        let limiter: RateLimiter = limiter.into();
         RedisRateLimitLayer::with_chooser(
-            limiter.into(),
-            Arc::new(move |request| chooser.rules.load().checks(request, &chooser.application)),
+            limiter.clone(),
+            Arc::new(move |request| {
+                chooser.rules.load().checks(request, &chooser.application, limiter.controls())
+            }),
         )
         .refund_where(Arc::new(move |rule, served| refunder.rules.load().is_refunded(rule, served)))
         .listing(Arc::new(move || file.rules()))

@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     key::ForwardedIp,
+    limiter::Controls,
     middleware::Served,
     model::{Check, PendingDecision, Rule},
     rejection::Rejection,
@@ -74,6 +75,7 @@ impl RuleSet {
         &self,
         request: &Parts,
         application: &Application,
+        controls: Option<&dyn Controls>,
     ) -> Result<Option<PendingDecision>, Rejection> {
         if self.exemption(request).is_some() {
             return Ok(None);
@@ -82,7 +84,14 @@ impl RuleSet {
         let mut pending = PendingDecision::from(Vec::with_capacity(matching.len()));
         for found in matching {
             let entry = &self.entries[found.entry];
-            let Some(rule) = entry.rule_for(request, application) else { continue };
+            let Some(rule) = entry.rule_for(request, application) else {
+                if let Some(check) =
+                    controls.and_then(|it| entry.check_if_banned(found, request, it))
+                {
+                    pending.push(check);
+                }
+                continue;
+            };
             match entry.check(rule, found, request, application) {
                 Ok(check) => pending.push(check),
                 // A shadow rule turns nobody away, not even for lack of a key.
@@ -171,7 +180,20 @@ impl Entry {
         listed.unwrap_or(&self.default_rule).as_ref()
     }
 
-    pub(super) fn check(
+    /// An unlimited plan is no way around a ban. The check spends nothing, in case the ban is lifted
+    /// before it is decided.
+    fn check_if_banned(
+        &self,
+        found: Found,
+        request: &Parts,
+        controls: &dyn Controls,
+    ) -> Option<Check> {
+        let rule = self.default_rule.as_ref()?;
+        let key = first_present(&self.keys, request, &self.paths[found.path]).ok()?;
+        controls.bans(&key).then(|| Check::new(rule, key).with_cost(0))
+    }
+
+    fn check(
         &self,
         rule: &Rule,
         found: Found,

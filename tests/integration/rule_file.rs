@@ -4,6 +4,7 @@ use axum::{Router, routing};
 use http::StatusCode;
 use proptest::{collection::vec, sample::select};
 use tower_redis_rate_limit::{
+    Key,
     key::{self, Global},
     rule_file::{RuleFile, RuleFileBuilder},
 };
@@ -97,6 +98,23 @@ async fn plans_anchors_refunds_and_the_layers_own_options_apply() {
         assert_eq!(passed, expected, "{plan}");
     }
     assert_eq!(send(&app, get("/")).await.status, 400);
+}
+
+#[tokio::test]
+async fn ban_applies_to_a_caller_whose_plan_is_unlimited() {
+    let lines =
+        "key = 'user'\nquota = { free = '1/day', staff = 'unlimited' }\ndefault_plan = 'free'";
+    let limiter = on(&clock()).operator_controls(true).connect("memory://").await.unwrap();
+    let app = app(application().parse(&one_rule(lines)).unwrap().layer(&limiter));
+    let (staff, eve) = (|| get("/").header("plan", "staff"), Key::from("eve"));
+    limiter.operator().ban(eve.clone(), ms(60_000), "").await.unwrap();
+    assert_eq!(send(&app, staff().header("user", "eve")).await.status, 403);
+    for request in [staff().header("user", "bob"), staff()] {
+        let answer = send(&app, request).await;
+        assert_eq!((answer.status, answer.header("ratelimit")), (200, ""));
+    }
+    limiter.operator().unban(eve, "").await.unwrap();
+    assert_eq!(send(&app, staff().header("user", "eve")).await.status, 200);
 }
 
 #[test]

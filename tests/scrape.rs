@@ -99,6 +99,8 @@ async fn scrape_has_what_the_alerts_need_from_the_start_and_counts_right() -> an
     let file = RuleFile::builder().watch(&path)?;
     let _file_layer = file.layer(&limiter);
 
+    file.replace(&(RULES.to_owned() + &RULES.replace("filed", "added")))?;
+
     let scrape = Scrape::of(&handle);
     assert!(!names_in(ALERTS).is_empty());
     for name in names_in(ALERTS) {
@@ -111,7 +113,7 @@ async fn scrape_has_what_the_alerts_need_from_the_start_and_counts_right() -> an
     assert_eq!(families, names_in(OPERATIONS), "docs/operations.md lists every metric");
 
     scrape.has_requests(0, 0, 0);
-    for rule in ["tight", "loose", "filed"] {
+    for rule in ["tight", "loose", "filed", "added"] {
         for outcome in ["allowed", "denied", "denied_elsewhere"] {
             let labels = [("rule", rule), ("outcome", outcome), ("source", "store")];
             scrape.has("decisions_total", &labels, 0);

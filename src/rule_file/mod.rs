@@ -33,6 +33,7 @@ use crate::{
     limiter::RateLimiter,
     middleware::RedisRateLimitLayer,
     model::{Error, Rule},
+    telemetry,
 };
 
 /// The rules that are in force. A cheap handle: clones, and the layers made from them, all see a
@@ -181,7 +182,9 @@ impl RuleFile {
 
 impl Shared {
     fn replace(&self, origin: &str, text: &str) -> Result<(), Error> {
-        self.rules.store(Arc::new(compile::compile(origin, text, &self.application)?));
+        let rules = compile::compile(origin, text, &self.application)?;
+        rules.rules().iter().for_each(telemetry::rule_in_use);
+        self.rules.store(Arc::new(rules));
         Ok(())
     }
 }

@@ -23,7 +23,7 @@ use super::{
 use crate::{
     clock::Clock,
     limiter::{Controls, RuleList},
-    model::{Decision, Key, PendingDecision},
+    model::{Decision, Error, Key, PendingDecision},
     store::board::{Asking, Board},
     tasks,
     telemetry::Throttle,
@@ -158,7 +158,9 @@ impl Controls for Instance {
             let _publishing = self.publishing.lock().await;
             // Taken first, so that counts from an outage are dropped and not put in a later minute.
             let tallies = self.tally.take();
-            let now = self.read_clock().await?;
+            // After a failure, notes may be unwritten, or Redis may come back without them.
+            let forget_notes = |_: &Error| self.publisher.lock().forget_notes();
+            let now = self.read_clock().await.inspect_err(forget_notes)?;
             let (mut writes, mut seen) = (Vec::new(), Vec::new());
             for tally in tallies {
                 let requests = tally.requests.ranked();
@@ -168,7 +170,8 @@ impl Controls for Instance {
             }
             writes.extend(self.publisher.lock().writes(&seen, now));
             let writing = writes.into_iter().map(|write| self.board.write(write));
-            join_all(writing).await.into_iter().collect()
+            let written: Result<(), _> = join_all(writing).await.into_iter().collect();
+            written.inspect_err(forget_notes)
         })
     }
 }

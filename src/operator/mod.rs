@@ -85,6 +85,7 @@ impl Operator {
     ///
     /// A rule that is in no layer or rules file is listed for an hour after its last use.
     pub async fn rules(&self) -> Result<Vec<Rule>, Error> {
+        // This instance's own rules and callers show at once, and not after its next pause.
         if let Some(controls) = self.limiter.controls() {
             controls.publish().await?;
         }

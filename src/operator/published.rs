@@ -72,6 +72,11 @@ impl Publisher {
         notes.take(MAX_NOTES_AT_ONCE).chain([rules]).collect()
     }
 
+    /// Has each caller noted again with its next request.
+    pub(super) fn forget_notes(&mut self) {
+        self.noted.clear();
+    }
+
     fn mark_used(&mut self, rule: &Rule, now: u64) {
         if !self.used.contains_key(&**rule.counter()) && self.used.len() < MAX_RULES {
             self.used.insert(rule.counter().to_string(), Vec::new());

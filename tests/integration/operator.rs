@@ -217,6 +217,19 @@ async fn show_and_reset_know_a_callers_plan_and_anchor() {
 }
 
 #[tokio::test]
+async fn anchor_that_could_not_be_published_is_published_with_the_next_request() {
+    let (redis, clock) = (Redis::start(), clock());
+    let limiter = controlled(&clock, &redis.url()).await;
+    let check = Check::new(api("900/month"), "acme").with_anchor(clock.now() - HOUR);
+    redis.exec("ACL SETUSER default -zadd");
+    assert!(limiter.check_all([check.clone()]).await.unwrap().is_allowed());
+    assert!(limiter.operator().rules().await.is_err());
+    redis.exec("ACL SETUSER default +zadd");
+    assert!(limiter.check_all([check]).await.unwrap().is_allowed());
+    assert_eq!(limiter.operator().show("acme").await.unwrap()[0].used, 2);
+}
+
+#[tokio::test]
 async fn keys_and_values_are_as_documented_and_all_expire() {
     let (redis, clock) = (Redis::start(), clock());
     let limiter = controlled(&clock, &redis.url()).await;

@@ -1,4 +1,8 @@
-use std::{fmt, net::IpAddr, str::FromStr};
+use std::{
+    fmt,
+    net::{IpAddr, SocketAddr},
+    str::FromStr,
+};
 
 use ipnet::IpNet;
 
@@ -7,7 +11,8 @@ use crate::model::{Error, Key, parse_range};
 /// Whom a ban is for: one caller, or a range of addresses.
 ///
 /// It parses from a key's own text (`t:alice`), an address, a range (`203.0.113.0/24`), or else a
-/// name (`alice`). An IPv6 address stands for its /64, as it does in a [`Key`].
+/// name (`alice`). An IPv6 address stands for its /64, as it does in a [`Key`], and a port is
+/// ignored. What looks like a mistyped address, such as `203.0.113.*`, is an error.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Target(pub(super) Kind);
 
@@ -54,20 +59,30 @@ impl FromStr for Target {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let text = text.trim();
-        let bare = text.strip_prefix("ip:").unwrap_or(text);
-        if let Ok(address) = bare.trim_matches(['[', ']']).parse::<IpAddr>() {
+        let prefixed = text.split_once(':').filter(|(kind, _)| kind.eq_ignore_ascii_case("ip"));
+        let bare = prefixed.map_or(text, |(_, rest)| rest.trim_start());
+        let with_port = || bare.parse::<SocketAddr>().map(|socket| socket.ip());
+        if let Ok(address) = bare.trim_matches(['[', ']']).parse().or_else(|_| with_port()) {
             return Ok(Key::from(address).into());
         }
-        let is_range =
-            bare.split_once('/').is_some_and(|(address, _)| address.parse::<IpAddr>().is_ok());
-        if is_range || bare != text {
-            return parse_range(bare).map(Self::of_range);
+        if prefixed.is_some() || looks_like_addresses(bare) {
+            let advice = "if it is a name, write t: before it";
+            return parse_range(bare)
+                .map(Self::of_range)
+                .map_err(|error| error.with_advice(advice));
         }
         if text.is_empty() {
             return Err(Error::invalid("the caller is empty; give a name, an address or a range"));
         }
         Ok(text.parse().unwrap_or_else(|_| Key::from(text)).into())
     }
+}
+
+/// A mistyped address must not be taken for a name, or its ban would stop nobody.
+fn looks_like_addresses(text: &str) -> bool {
+    let is_dotted = text.matches('.').count() >= 2
+        && text.chars().all(|it| it.is_ascii_digit() || ".*x/-:, ".contains(it));
+    is_dotted || text.split_once('/').is_some_and(|(address, _)| address.parse::<IpAddr>().is_ok())
 }
 
 impl fmt::Display for Target {

@@ -277,6 +277,35 @@ async fn controls_past_the_cap_are_refused() {
 }
 
 #[test]
+fn address_is_read_as_logs_write_it_and_a_mistyped_one_is_not_taken_for_a_name() {
+    for (text, expected) in [
+        ("203.0.113.9:51234", "ip:203.0.113.9"),
+        ("IP: 203.0.113.9", "ip:203.0.113.9"),
+        ("::ffff:203.0.113.9", "ip:203.0.113.9"),
+        ("[2001:db8::1]:443", "ip:2001:db8::/64"),
+        ("12345", "t:12345"),
+        ("1.5", "t:1.5"),
+        ("t:1.2.3", "t:1.2.3"),
+        ("api.example.com", "t:api.example.com"),
+    ] {
+        assert_eq!(target(text).to_string(), expected);
+    }
+    for text in [
+        "203.0.113.*",
+        "203.0.113.x",
+        "203.0.113.256",
+        "203.0.113/24",
+        "203.0.113.0/33",
+        "203.0.113.1-203.0.113.9",
+        "203.0.113.1, 203.0.113.9",
+        "2001:db8::/129",
+    ] {
+        let error = text.parse::<Target>().unwrap_err().to_string();
+        assert!(error.contains("no address or range"), "{error}");
+    }
+}
+
+#[test]
 fn key_parses_back_from_its_own_text() {
     let (long, odd) = (Key::from("x".repeat(40)), Key::from("a,b>(c) \u{1b}"));
     let simple =

@@ -27,13 +27,21 @@ local function forget(old_name)
   call('ZREM', lifted, old_name)
 end
 
-local function forget_all(names)
+local function score(set, member)
+  return (call('ZSCORE', set, member) or 0) + 0
+end
+
+-- Takes names out of `ends` or `lifted`, and forgets each that is not in the other of the two.
+local function release(set, names)
   for _, old_name in ipairs(names) do
-    forget(old_name)
+    call('ZREM', set, old_name)
+    if score(set == ends and lifted or ends, old_name) == 0 then
+      forget(old_name)
+    end
   end
 end
 
-local old_end = (call('ZSCORE', ends, name) or 0) + 0
+local old_end = score(ends, name)
 local was_in_force = old_end > now
 if new_end > 0 and not was_in_force and call('ZCOUNT', ends, digits(now + 1), '+inf') >= cap then
   return -1
@@ -45,20 +53,22 @@ local number = math.max(newest + 1, now * 1000)
 local lifetime = call('PTTL', controls)
 
 for _, set in ipairs({ ends, lifted }) do
-  forget_all(call('ZRANGEBYSCORE', set, '-inf', digits(now), 'LIMIT', '0', digits(MAX_SWEEP)))
+  release(set, call('ZRANGEBYSCORE', set, '-inf', digits(now), 'LIMIT', '0', digits(MAX_SWEEP)))
 end
 if call('ZCARD', lifted) >= cap then
-  forget_all(call('ZRANGE', lifted, '0', '0'))
+  release(lifted, call('ZRANGE', lifted, '0', '0'))
 end
-forget(name)
 
 -- An instance that is cut off must still find the record that replaced the one it holds.
-local kept_until = math.max(new_end, old_end, now + memory)
+local held_until = math.max(old_end, score(lifted, name))
+local kept_until = math.max(new_end, held_until, now + memory)
+forget(name)
 call('ZADD', controls, digits(number), record)
 call('HSET', index, name, record)
 if new_end > 0 then
   call('ZADD', ends, digits(new_end), name)
-else
+end
+if new_end == 0 or new_end < held_until then
   call('ZADD', lifted, digits(kept_until), name)
 end
 for _, key in ipairs(KEYS) do

@@ -262,6 +262,24 @@ async fn keys_and_values_are_as_documented_and_all_expire() {
 }
 
 #[tokio::test]
+async fn instance_that_was_cut_off_learns_that_a_ban_was_shortened() {
+    let (redis, clock) = (Redis::start(), clock());
+    let (proxy, operator) =
+        (Proxy::to(redis.port).await, on(&clock).connect_lazy(redis.url()).unwrap().operator());
+    operator.ban(target("eve"), HOUR * 100, "").await.unwrap();
+    let instance = controlled(&clock, &proxy.url()).await;
+    proxy.set(Mode::Cut);
+    for span in [HOUR, HOUR * 2] {
+        operator.ban(target("eve"), span, "").await.unwrap();
+    }
+    clock.advance(HOUR * 50);
+    operator.ban(target("mallory"), HOUR, "").await.unwrap();
+    proxy.set(Mode::Pass);
+    eventually("the later ban", async || is_banned(&instance, "mallory").await).await;
+    assert!(!is_banned(&instance, "eve").await);
+}
+
+#[tokio::test]
 async fn controls_past_the_cap_are_refused() {
     let (redis, clock) = (Redis::start(), clock());
     let operator = on(&clock).connect_lazy(redis.url()).unwrap().operator();

@@ -1,9 +1,10 @@
 -- Sets or lifts one ban or override. docs/redis-format.md describes the keys.
 --
 -- KEYS: controls, index, ends, lifted.
--- ARGV: the time, the control's name, its record, its end (0 to lift it), the cap, and the least
--- time for which a lifted control is remembered.
--- Returns -1 if the cap is reached, 1 if the control was in force before, and otherwise 0.
+-- ARGV: the time, the control's name, its record, its end (0 to lift it), the cap, the least time
+-- for which a lifted control is remembered, and 1 if a record that exists must not be replaced.
+-- Returns -1 if the cap is reached, 1 if the control was in force before or its record is not
+-- replaced, and otherwise 0.
 
 local controls, index, ends, lifted = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 local name, record = ARGV[2], ARGV[3]
@@ -39,6 +40,10 @@ local function release(set, names)
       forget(old_name)
     end
   end
+end
+
+if ARGV[7] == '1' and score(controls, call('HGET', index, name) or '') > 0 then
+  return 1
 end
 
 local old_end = score(ends, name)

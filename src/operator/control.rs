@@ -53,11 +53,15 @@ impl Control {
     }
 
     /// A later control of the same name replaces this one.
-    fn name(&self) -> String {
+    pub(super) fn name(&self) -> String {
         match &self.effect {
             Effect::Ban => self.target.to_string(),
             Effect::Override { rule, .. } => format!("{} {rule}", self.target),
         }
+    }
+
+    pub(super) fn to_change(&self, now: u64) -> Change {
+        Change { now, name: self.name(), record: self.record(), ends: self.ends_ms() }
     }
 
     fn record(&self) -> String {
@@ -134,8 +138,7 @@ impl Operator {
         };
         let (actor, until) = (self.actor.clone(), time_at(ends));
         let control = Control { target, effect, until, actor, reason: reason.to_owned() };
-        let change = Change { now, name: control.name(), record: control.record(), ends };
-        let was_in_force = self.board().change(change).await?;
+        let was_in_force = self.board().change(control.to_change(now)).await?;
         if was_in_force || ends > 0 {
             self.write_log(now, &what, reason).await?;
         }

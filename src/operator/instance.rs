@@ -14,6 +14,7 @@ use parking_lot::{Mutex, RwLock};
 
 use super::{
     Control,
+    backup::{Backup, Mark},
     control::read_changes,
     in_force::InForce,
     published::Publisher,
@@ -23,7 +24,7 @@ use super::{
 use crate::{
     clock::Clock,
     limiter::{Controls, RuleList},
-    model::{Decision, Error, Key, PendingDecision},
+    model::{Decision, Key, PendingDecision},
     store::board::{Asking, Board},
     tasks,
     telemetry::Throttle,
@@ -44,10 +45,11 @@ struct Instance {
     has_any: AtomicBool,
     /// The number of the first change that has not been read. Held while changes are read.
     next_change: tokio::sync::Mutex<u64>,
+    backup: Backup,
     tally: Tally,
     publisher: Mutex<Publisher>,
     /// Held while publishing, so that whoever publishes next finds all earlier counts written.
-    publishing: tokio::sync::Mutex<()>,
+    mark: tokio::sync::Mutex<Mark>,
 }
 
 pub(super) fn start(board: Arc<dyn Board>, clock: Clock) -> Arc<dyn Controls> {
@@ -59,9 +61,10 @@ pub(super) fn start(board: Arc<dyn Board>, clock: Clock) -> Arc<dyn Controls> {
         in_force: RwLock::default(),
         has_any: false.into(),
         next_change: 0.into(),
+        backup: Backup::default(),
         tally: Tally::default(),
         publisher: Mutex::new(Publisher::new()),
-        publishing: ().into(),
+        mark: Mark::new().into(),
     });
     repeat(&instance, CATCH_UP_PAUSE, Instance::catch_up);
     repeat(&instance, PUBLISH_PAUSE, Instance::publish);
@@ -110,6 +113,7 @@ impl Instance {
 
     fn sweep(&self) -> Asking<'_, ()> {
         self.update(|in_force| in_force.drop_ended(self.now()));
+        self.backup.drop_ended(self.now());
         Box::pin(std::future::ready(Ok(())))
     }
 }
@@ -148,6 +152,7 @@ impl Controls for Instance {
             }
             let take = |page: Vec<Control>| {
                 self.update(|in_force| page.iter().for_each(|control| in_force.set(control)));
+                self.backup.keep(page);
             };
             read_changes(&*self.board, &mut next, take).await
         })
@@ -155,12 +160,17 @@ impl Controls for Instance {
 
     fn publish(&self) -> Asking<'_, ()> {
         Box::pin(async {
-            let _publishing = self.publishing.lock().await;
+            let mut mark = self.mark.lock().await;
             // Taken first, so that counts from an outage are dropped and not put in a later minute.
             let tallies = self.tally.take();
-            // After a failure, notes may be unwritten, or Redis may come back without them.
-            let forget_notes = |_: &Error| self.publisher.lock().forget_notes();
-            let now = self.read_clock().await.inspect_err(forget_notes)?;
+            let now = self.read_clock().await?;
+            if mark.is_lost(&*self.board).await? {
+                self.publisher.lock().forget_notes();
+                // Redis may have gone back to older records, which new instances will obey.
+                *self.next_change.lock().await = 0;
+                self.backup.restore(&*self.board, now).await?;
+            }
+            mark.write(&*self.board, now).await?;
             let (mut writes, mut seen) = (Vec::new(), Vec::new());
             for tally in tallies {
                 let requests = tally.requests.ranked();
@@ -171,7 +181,7 @@ impl Controls for Instance {
             writes.extend(self.publisher.lock().writes(&seen, now));
             let writing = writes.into_iter().map(|write| self.board.write(write));
             let written: Result<(), _> = join_all(writing).await.into_iter().collect();
-            written.inspect_err(forget_notes)
+            written.inspect_err(|_| self.publisher.lock().forget_notes())
         })
     }
 }

@@ -17,6 +17,7 @@
 //! # Ok(()) }
 //! ```
 
+mod backup;
 mod control;
 mod doctor;
 mod in_force;

@@ -30,13 +30,14 @@ impl Operator {
     /// for each of its plans, and with the calendar's window.
     pub async fn show(&self, key: impl Into<Key>) -> Result<Vec<Standing>, Error> {
         let (key, now) = (key.into(), self.board().now().await?);
+        let checks = self.checks_of(&key, None).await?;
         let mut controls = self.controls().await?;
         controls.retain(|control| match control.effect {
             Effect::Ban => only(control).bans(&key, || now),
             Effect::Override { .. } => control.target.key().as_ref() == Some(&key),
         });
         let mut standings = Vec::new();
-        for mut check in self.checks_of(&key, None).await? {
+        for mut check in checks {
             let (rule, mut controls) = (check.rule.clone(), controls.clone());
             controls.retain(|control| match &control.effect {
                 Effect::Ban => true,

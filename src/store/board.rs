@@ -30,6 +30,9 @@ pub(crate) trait Board: Send + Sync {
     /// Replaces a control's record in [`CONTROLS`]. Gives whether it was in force before.
     fn change(&self, change: Change) -> Asking<'_, bool>;
 
+    /// Makes the change only if the store has no record of the control. Gives whether it did.
+    fn restore(&self, change: Change) -> Asking<'_, bool>;
+
     /// How a counter stands at `now`. Unlike a peek, it needs no more than read access.
     fn look(&self, check: Check, now: u64) -> Asking<'_, Outcome>;
 

@@ -130,6 +130,11 @@ impl Board for MemoryBoard {
         ready(self.state.lock().change(change).ok_or_else(too_many_controls)).boxed()
     }
 
+    /// Memory loses nothing.
+    fn restore(&self, _: Change) -> Asking<'_, bool> {
+        ready(Ok(false)).boxed()
+    }
+
     fn look(&self, check: Check, _: u64) -> Asking<'_, Outcome> {
         Box::pin(async move {
             let answer = self.counters.submit(Action::Peek, check.clone().into()).await;

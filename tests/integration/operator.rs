@@ -256,6 +256,8 @@ async fn keys_and_values_are_as_documented_and_all_expire() {
     assert_eq!(members("requests:api:fw86400000:30000960"), ["t:eve"]);
     assert_eq!(members("denials:api:fw86400000:30000960"), ["t:eve"]);
     assert!(members("log")[2].ends_with(r#"","desk","unban ip:10.0.0.0/8",""]"#));
+    let marks: Vec<String> = redis.run("KEYS rl:v1:~ops:{all}:instance:*");
+    assert_eq!(redis.run::<u64>(&format!("ZSCORE {} published", marks[0])), START);
     for key in redis.keys() {
         assert_ne!(redis.run::<i64>(&format!("PTTL {key}")), -1, "{key}");
     }
@@ -277,6 +279,40 @@ async fn instance_that_was_cut_off_learns_that_a_ban_was_shortened() {
     proxy.set(Mode::Pass);
     eventually("the later ban", async || is_banned(&instance, "mallory").await).await;
     assert!(!is_banned(&instance, "eve").await);
+}
+
+#[tokio::test]
+async fn instance_gives_back_what_redis_has_lost_but_not_what_was_changed_since() {
+    let (redis, clock) = (Redis::start(), clock());
+    let proxy = Proxy::to(redis.port).await;
+    let instance = controlled(&clock, &proxy.url()).await;
+    let check = Check::new(api("900/month"), "acme").with_anchor(clock.now() - HOUR);
+    assert!(instance.check_all([check.clone()]).await.unwrap().is_allowed());
+    let desk = instance.operator().acting_as("desk");
+    desk.set_override("acme", "api", 5_000, HOUR, "launch").await.unwrap();
+    for name in ["10.0.0.0/8", "pardoned", "lifted"] {
+        desk.ban(target(name), HOUR, "scraping").await.unwrap();
+    }
+    desk.unban(target("lifted"), "").await.unwrap();
+    let operator = on(&clock).connect_lazy(redis.url()).unwrap().operator();
+    let before = operator.controls().await.unwrap();
+
+    proxy.set(Mode::Cut);
+    redis.exec("FLUSHALL");
+    operator.unban(target("pardoned"), "").await.unwrap();
+    proxy.set(Mode::Pass);
+    eventually("the instance", async || desk.rules().await.is_ok()).await;
+    assert_eq!(operator.controls().await.unwrap(), before[..2]);
+    assert!(is_banned(&controlled(&clock, &redis.url()).await, ip("10.1.2.3")).await);
+
+    // A loss that no failed call tells of.
+    recovered(&instance, "other").await;
+    for _ in 0..2 {
+        redis.exec("FLUSHALL");
+        assert!(instance.check_all([check.clone()]).await.unwrap().is_allowed());
+        let shown = &desk.show("acme").await.unwrap()[0];
+        assert_eq!((shown.used, shown.limit), (1, 5_000));
+    }
 }
 
 #[tokio::test]

@@ -72,6 +72,16 @@ impl Redis {
         self.ask(&Key::everyone(), command).await
     }
 
+    /// Gives what `lua/control_change.lua` returns.
+    async fn run_change(&self, change: Change, only_if_new: bool) -> Result<i64, Error> {
+        let keys = [CONTROLS, "index", "ends", "lifted"].map(|set| self.board_key(set));
+        let mut command = cmd("EVAL");
+        command.arg(CONTROL_CHANGE).arg(keys.len()).arg(&keys);
+        command.arg(change.now).arg(change.name).arg(change.record).arg(change.ends);
+        command.arg(MAX_CONTROLS).arg(LIFTED_MEMORY_MS).arg(only_if_new);
+        self.ask_board(&command).await
+    }
+
     async fn numbers_at(&self, tag: &Key, name: &str) -> Result<Vec<u64>, Error> {
         let text: Option<String> = self.ask(tag, cmd("GET").arg(name)).await?;
         Ok(text.as_deref().map(numbers).unwrap_or_default())
@@ -167,17 +177,16 @@ impl Board for Redis {
     }
 
     fn change(&self, change: Change) -> Asking<'_, bool> {
-        let keys = [CONTROLS, "index", "ends", "lifted"].map(|set| self.board_key(set));
-        let mut command = cmd("EVAL");
-        command.arg(CONTROL_CHANGE).arg(keys.len()).arg(&keys);
-        command.arg(change.now).arg(change.name).arg(change.record).arg(change.ends);
-        command.arg(MAX_CONTROLS).arg(LIFTED_MEMORY_MS);
         Box::pin(async move {
-            match self.ask_board::<i64>(&command).await? {
+            match self.run_change(change, false).await? {
                 -1 => Err(too_many_controls()),
                 was_in_force => Ok(was_in_force == 1),
             }
         })
+    }
+
+    fn restore(&self, change: Change) -> Asking<'_, bool> {
+        Box::pin(async move { Ok(self.run_change(change, true).await? == 0) })
     }
 
     fn look(&self, check: Check, now: u64) -> Asking<'_, Outcome> {

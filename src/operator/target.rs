@@ -8,6 +8,9 @@ use ipnet::IpNet;
 
 use crate::model::{Error, Key, parse_range};
 
+/// A range with a shorter prefix counts as very wide.
+const WIDE_PREFIX: u8 = 8;
+
 /// Whom a ban is for: one caller, or a range of addresses.
 ///
 /// It parses from a key's own text (`t:alice`), an address, a range (`203.0.113.0/24`), or else a
@@ -66,16 +69,25 @@ impl FromStr for Target {
             return Ok(Key::from(address).into());
         }
         if prefixed.is_some() || looks_like_addresses(bare) {
-            let advice = "if it is a name, write t: before it";
-            return parse_range(bare)
-                .map(Self::of_range)
-                .map_err(|error| error.with_advice(advice));
+            return typed_range(bare).map(Self::of_range);
         }
         if text.is_empty() {
             return Err(Error::invalid("the caller is empty; give a name, an address or a range"));
         }
         Ok(text.parse().unwrap_or_else(|_| Key::from(text)).into())
     }
+}
+
+/// One lost digit turns a /24 into a quarter of all addresses, so a wide range has to be exact.
+fn typed_range(text: &str) -> Result<IpNet, Error> {
+    let range = parse_range(text).map_err(|it| it.with_advice("for a name, write t: before it"))?;
+    if range.prefix_len() < WIDE_PREFIX && range != range.trunc() {
+        let whole = range.trunc();
+        return Err(Error::invalid(format_args!(
+            "{range} is the very wide range {whole}; if that is meant, write it so"
+        )));
+    }
+    Ok(range)
 }
 
 /// A mistyped address must not be taken for a name, or its ban would stop nobody.

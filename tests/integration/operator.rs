@@ -357,6 +357,8 @@ fn address_is_read_as_logs_write_it_and_a_mistyped_one_is_not_taken_for_a_name()
         let error = text.parse::<Target>().unwrap_err().to_string();
         assert!(error.contains("no address or range"), "{error}");
     }
+    assert!("203.0.113.0/2".parse::<Target>().unwrap_err().to_string().contains("192.0.0.0/2"));
+    assert_eq!(target("192.0.0.0/2").to_string(), "ip:192.0.0.0/2");
 }
 
 #[test]

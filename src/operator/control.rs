@@ -35,6 +35,7 @@ pub enum Effect {
     /// Every request is refused.
     Ban,
     /// One rule has another count.
+    #[non_exhaustive]
     Override {
         /// The rule's name.
         rule: String,

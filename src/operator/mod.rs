@@ -84,7 +84,8 @@ impl Operator {
 
     /// The rules of running instances, by name. A name comes once for each quota that it has.
     ///
-    /// A rule that is in no layer or rules file is listed for an hour after its last use.
+    /// A rule that is in no layer or rules file is listed for an hour after its last use. Any other
+    /// stays for 30 seconds after the last instance has dropped it.
     pub async fn rules(&self) -> Result<Vec<Rule>, Error> {
         // This instance's own rules and callers show at once, and not after its next pause.
         if let Some(controls) = self.limiter.controls() {
@@ -96,15 +97,16 @@ impl Operator {
     /// Refuses every request whose key is `target`, or has it as a part, for `span`: 366 days at
     /// most. Usage is left alone, and a shadow rule still refuses nothing.
     ///
-    /// It is an error if 200,000 bans and overrides are in force.
+    /// Gives whether it replaced a ban on the same target. It is an error if 200,000 bans and
+    /// overrides are in force.
     pub async fn ban(
         &self,
         target: impl Into<Target>,
         span: Duration,
         reason: &str,
-    ) -> Result<(), Error> {
+    ) -> Result<bool, Error> {
         let span_ms = span_ms("ban", span)?;
-        self.change(target.into(), Effect::Ban, Some(span_ms), reason).await.map(drop)
+        self.change(target.into(), Effect::Ban, Some(span_ms), reason).await
     }
 
     /// Lifts the ban on exactly this target, and gives whether there was one.
@@ -115,7 +117,8 @@ impl Operator {
     /// Gives `key` another `count` under the rule of that name, for `span`. Its usage is kept. A
     /// bucket's burst follows the count, unless the rule sets a burst of its own.
     ///
-    /// It is an error if no running instance has the rule, or the count does not suit it.
+    /// Gives whether it replaced an override. It is an error if no running instance has the rule, or
+    /// the count does not suit it.
     pub async fn set_override(
         &self,
         key: impl Into<Key>,
@@ -123,13 +126,13 @@ impl Operator {
         count: u64,
         span: Duration,
         reason: &str,
-    ) -> Result<(), Error> {
+    ) -> Result<bool, Error> {
         let span_ms = span_ms("override", span)?;
         for known in self.rules_named(Some(rule)).await? {
             known.overridden(count)?;
         }
         let effect = Effect::Override { rule: rule.to_owned(), count };
-        self.change(key.into().into(), effect, Some(span_ms), reason).await.map(drop)
+        self.change(key.into().into(), effect, Some(span_ms), reason).await
     }
 
     /// Removes an override, and gives whether there was one.

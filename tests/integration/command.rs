@@ -4,6 +4,7 @@ use std::{
 };
 
 use serde_json::{Value, json};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, BufReader, Lines};
 use tower_redis_rate_limit::{Key, RateLimiter, Rule, key::Header};
 
 use crate::support::*;
@@ -25,7 +26,7 @@ fn run(url: &str, words: &str, input: &str) -> (i32, String) {
 /// The JSON of a command that succeeds, with `"*"` for the times in it.
 fn json_of(url: &str, words: &str) -> Value {
     fn mask(value: &mut Value) {
-        for time in ["until", "at", "reset_after_ms"] {
+        for time in ["until", "at", "resets_at"] {
             value.get_mut(time).into_iter().for_each(|it| *it = "*".into());
         }
         match value {
@@ -61,7 +62,7 @@ async fn json_has_a_fixed_shape_and_reading_works_for_a_read_only_user() {
     assert_eq!(json_of(&writer, raise), changed);
 
     let rule = json!({ "name": "api", "quota": "2/day sliding-log", "shadow": false });
-    let control = json!({ "kind": "override", "caller": "t:acme", "rule": "api", "count": 5_000,
+    let control = json!({ "kind": "override", "caller": "t:acme", "rule_name": "api", "count": 5_000,
         "until": "*", "actor": "desk", "reason": "launch" });
     let count = |count: u64| json!([{ "caller": "t:acme", "count": count }]);
     for (words, item) in [
@@ -71,7 +72,7 @@ async fn json_has_a_fixed_shape_and_reading_works_for_a_read_only_user() {
         (
             "show t:acme",
             json!({ "caller": "t:acme", "rule": rule, "used": 2, "limit": 5_000,
-            "reset_after_ms": "*", "locked_for_ms": 0, "controls": [control] }),
+            "state": "allowed", "retry_after_ms": null, "resets_at": "*", "controls": [control] }),
         ),
         (
             "log",
@@ -88,6 +89,54 @@ async fn json_has_a_fixed_shape_and_reading_works_for_a_read_only_user() {
     {
         assert_eq!(json_of(&writer, words), changed, "{words}");
     }
+}
+
+#[tokio::test]
+async fn support_desk_is_told_why_a_caller_is_denied_and_when_a_change_may_be_a_mistake() {
+    let redis = Redis::start();
+    let _instance = instance(&redis, "acme").await;
+    for (words, expected, unexpected) in [
+        ("show acme --rule api", "quota-spent", "No usage"),
+        ("show Acme", "No usage is recorded for t:Acme", "quota-spent"),
+        ("reset acem", "No usage is recorded for t:acem", "Reset"),
+        ("override Acme --rule api --count 9 --for 1h", "No usage", "replaces"),
+        ("override acme --rule api --count 1 --for 1h", "quota-spent", "replaces"),
+        ("override acme --rule api --count 9 --for 1h", "replaces", "quota-spent"),
+        ("ban acme --for 1h", "Banned", "replaces"),
+        ("ban acme --for 2h --actor sam", "replaces", "No usage"),
+        ("controls", "sam", "No ban"),
+    ] {
+        let (code, printed) = run(&redis.url(), words, "");
+        assert!(code == 0 && printed.contains(expected), "{words}: {printed}");
+        assert!(!printed.contains(unexpected), "{words}: {printed}");
+    }
+    let shown = &json_of(&redis.url(), "show acme")[0];
+    assert_eq!(shown["state"], "banned");
+    assert!((3_600_001..=7_200_000).contains(&shown["retry_after_ms"].as_u64().unwrap()));
+    assert_eq!(json_of(&redis.url(), "reset acem")["changed"], false);
+}
+
+/// The bound is only there to end a hang.
+async fn read_until(lines: &mut Lines<impl AsyncBufRead + Unpin>, text: &str) {
+    let reading = async { while !lines.next_line().await.unwrap().unwrap().contains(text) {} };
+    tokio::time::timeout(ms(60_000), reading).await.expect(text);
+}
+
+#[tokio::test]
+async fn watch_refreshes_and_outlasts_an_outage() {
+    let mut redis = Redis::start();
+    let _instance = instance(&redis, "acme").await;
+    let mut command = tokio::process::Command::new(env!("CARGO_BIN_EXE_rate-limit"));
+    command.args(["top", "--watch", "--url", &redis.url()]).env_clear().kill_on_drop(true);
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut reports = BufReader::new(child.stdout.take().unwrap()).lines();
+    let mut errors = BufReader::new(child.stderr.take().unwrap()).lines();
+    read_until(&mut reports, "t:acme").await;
+    redis.kill();
+    read_until(&mut errors, "error: ").await;
+    redis.revive();
+    let _instance = instance(&redis, "globex").await;
+    read_until(&mut reports, "t:globex").await;
 }
 
 #[tokio::test]

@@ -49,7 +49,7 @@ async fn controls_work_between(instance: &RateLimiter, other: &RateLimiter) {
         tops.iter().any(|top| top.busiest == counts(7) && top.most_denied == counts(2))
     })
     .await;
-    assert_eq!(operator.show("carol").await.unwrap()[0].used, 5);
+    assert_eq!(operator.show("carol", None).await.unwrap()[0].used, 5);
 
     operator.set_override("carol", "api", 9, HOUR, "").await.unwrap();
     operator.ban(target("mallory"), HOUR, "").await.unwrap();
@@ -184,18 +184,20 @@ async fn show_agrees_with_a_peek_under_every_algorithm() {
         let rules = ALGORITHMS.map(|it| holding(6, "minute", it).with_lockout(ms(9_000)).unwrap());
         let slots = Rule::new("slots", Quota::concurrent(3));
         let _held = limiter.check(&slots, "alice").await.unwrap();
-        assert_eq!(limiter.operator().show("alice").await.unwrap()[0].used, 1);
+        assert_eq!(limiter.operator().show("alice", None).await.unwrap()[0].used, 1);
         for (cost, pause) in [(2, 7_000), (4, 3_000), (1, 51_000), (1, 30_000), (1, 200_000)] {
             for rule in &rules {
                 let _ = spend(&limiter, rule, "alice", cost).await;
             }
             clock.advance(ms(pause));
-            let standings = limiter.operator().show("alice").await.unwrap();
+            let standings = limiter.operator().show("alice", None).await.unwrap();
             for rule in &rules {
                 let shown = standings.iter().find(|it| it.rule == *rule).unwrap();
                 let peeked = limiter.peek(rule, "alice").await.unwrap().outcomes()[0].clone();
-                let expected = (peeked.used(), peeked.limit(), peeked.reset_after());
-                assert_eq!((shown.used, shown.limit, shown.reset_after), expected, "{rule:?}");
+                let expected = (peeked.used(), peeked.limit(), clock.now() + peeked.reset_after());
+                assert_eq!((shown.used, shown.limit, shown.resets_at), expected, "{rule:?}");
+                let expected = (peeked.denial(), peeked.retry_after());
+                assert_eq!((shown.denial, shown.retry_after), expected, "{rule:?}");
             }
         }
     })
@@ -208,7 +210,7 @@ async fn show_and_reset_know_a_callers_plan_and_anchor() {
         let pro = Check::new(api("900/month"), "acme").with_anchor(clock.now() - HOUR);
         assert!(limiter.check(api("10/month"), "other").await.unwrap().is_allowed());
         assert!(limiter.check_all([pro.clone().with_cost(40)]).await.unwrap().is_allowed());
-        let shown = limiter.operator().show("acme").await.unwrap();
+        let shown = limiter.operator().show("acme", None).await.unwrap();
         assert_eq!(shown.iter().map(|it| (it.used, it.limit)).collect::<Vec<_>>(), [(40, 900)]);
         limiter.operator().reset("acme", Some("api"), "").await.unwrap();
         assert_eq!(limiter.peek_all([pro]).await.unwrap().outcomes()[0].used(), 0);
@@ -226,7 +228,7 @@ async fn anchor_that_could_not_be_published_is_published_with_the_next_request()
     assert!(limiter.operator().rules().await.is_err());
     redis.exec("ACL SETUSER default +zadd");
     assert!(limiter.check_all([check]).await.unwrap().is_allowed());
-    assert_eq!(limiter.operator().show("acme").await.unwrap()[0].used, 2);
+    assert_eq!(limiter.operator().show("acme", None).await.unwrap()[0].used, 2);
 }
 
 #[tokio::test]
@@ -310,7 +312,7 @@ async fn instance_gives_back_what_redis_has_lost_but_not_what_was_changed_since(
     for _ in 0..2 {
         redis.exec("FLUSHALL");
         assert!(instance.check_all([check.clone()]).await.unwrap().is_allowed());
-        let shown = &desk.show("acme").await.unwrap()[0];
+        let shown = &desk.show("acme", None).await.unwrap()[0];
         assert_eq!((shown.used, shown.limit), (1, 5_000));
     }
 }

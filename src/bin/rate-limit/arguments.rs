@@ -31,9 +31,6 @@ pub(crate) struct Arguments {
     /// The service's key prefix
     #[arg(long, global = true, env = "RATE_LIMIT_PREFIX", default_value = "rl")]
     pub(crate) prefix: String,
-    /// Your name, for the log
-    #[arg(long, global = true, env = "USER", default_value = "unknown", hide_env_values = true)]
-    pub(crate) actor: String,
     /// Print JSON
     #[arg(long, global = true)]
     pub(crate) json: bool,
@@ -62,8 +59,14 @@ pub(crate) enum Command {
         #[arg(long)]
         watch: bool,
     },
-    /// Show one caller's usage, limit, lockout, override and ban under each rule
-    Show(Caller),
+    /// Show whether each rule denies a caller, why and until when, with the usage and the limit
+    Show {
+        #[command(flatten)]
+        who: Caller,
+        /// Only under this rule
+        #[arg(long)]
+        rule: Option<String>,
+    },
     /// Forget a caller's usage and lockout
     Reset {
         #[command(flatten)]
@@ -133,6 +136,9 @@ pub(crate) struct Change {
     /// Why, for the log
     #[arg(long, default_value = "")]
     pub(crate) reason: String,
+    /// Your name, for the log
+    #[arg(long, env = "USER", default_value = "unknown", hide_env_values = true)]
+    pub(crate) actor: String,
 }
 
 #[derive(Args)]

@@ -9,7 +9,11 @@ use tower_redis_rate_limit::operator::Operator;
 use crate::{
     arguments::Change,
     report::{self, Report},
+    show::{no_usage, show},
+    views::NO_RULES,
 };
+
+const REPLACED: &str = "This replaces an earlier one, which `log` shows.";
 
 pub(crate) async fn reset(
     operator: &Operator,
@@ -17,8 +21,14 @@ pub(crate) async fn reset(
     rule: Option<&str>,
 ) -> Result<Report> {
     let key = change.who.key()?;
-    operator.reset(&key, rule, &change.reason).await?;
-    Ok(done(&key, true, format!("Reset {key} under {}.", rule.unwrap_or("every rule"))))
+    let was_in_use = operator.reset(&key, rule, &change.reason).await?;
+    let line = if was_in_use {
+        format!("Reset {key} under {}.", rule.unwrap_or("every rule"))
+    } else {
+        no_usage(&key)
+    };
+    // Usage lapses by itself, so to find none is no failure.
+    Ok(Report { is_success: true, ..done(&key, was_in_use, line) })
 }
 
 pub(crate) async fn set_override(
@@ -29,8 +39,15 @@ pub(crate) async fn set_override(
     span: Duration,
 ) -> Result<Report> {
     let key = change.who.key()?;
-    operator.set_override(&key, rule, count, span, &change.reason).await?;
-    Ok(done(&key, true, format!("{key} has {count} under {rule} for {}.", report::span(span))))
+    let has_replaced = operator.set_override(&key, rule, count, span, &change.reason).await?;
+    let line = format!("{key} has {count} under {rule} for {}.", report::span(span));
+    let mut report = done(&key, true, line);
+    report.lines.extend(has_replaced.then(|| REPLACED.to_owned()));
+    // The override is made, so a failure to read it back is not the command's.
+    if let Ok(shown) = show(operator, &key, Some(rule)).await {
+        report.lines.extend([String::new()].into_iter().chain(shown.lines));
+    }
+    Ok(report)
 }
 
 pub(crate) async fn remove_override(
@@ -48,10 +65,11 @@ pub(crate) async fn remove_override(
 
 pub(crate) async fn ban(operator: &Operator, change: &Change, span: Duration) -> Result<Report> {
     let target = change.who.target()?;
-    operator.ban(target.clone(), span, &change.reason).await?;
+    let has_replaced = operator.ban(target.clone(), span, &change.reason).await?;
     let mut report = done(&target, true, format!("Banned {target} for {}.", report::span(span)));
+    report.lines.extend(has_replaced.then(|| REPLACED.to_owned()));
     if operator.rules().await.is_ok_and(|rules| rules.is_empty()) {
-        report.lines.push(crate::views::NO_RULES.to_owned());
+        report.lines.push(NO_RULES.to_owned());
     }
     Ok(report)
 }
@@ -61,7 +79,13 @@ pub(crate) async fn unban(operator: &Operator, change: &Change) -> Result<Report
     Ok(if operator.unban(target.clone(), &change.reason).await? {
         done(&target, true, format!("Unbanned {target}."))
     } else {
-        done(&target, false, format!("No ban is for exactly {target}; `controls` lists them."))
+        done(
+            &target,
+            false,
+            format!(
+                "No ban is for exactly {target}. One for a range may cover it; `controls` lists them."
+            ),
+        )
     })
 }
 

@@ -4,6 +4,7 @@ mod arguments;
 mod changes;
 mod files;
 mod report;
+mod show;
 mod top;
 mod views;
 
@@ -14,7 +15,7 @@ use clap::Parser;
 use tower_redis_rate_limit::{RateLimiter, operator::Operator};
 
 use crate::{
-    arguments::{Arguments, Command},
+    arguments::{Arguments, Change, Command},
     report::Report,
 };
 
@@ -41,6 +42,7 @@ async fn main() -> ExitCode {
 
 async fn run(arguments: &Arguments) -> Result<Report> {
     let operator = || connect(arguments);
+    let actor = |change: &Change| operator().map(|it| it.acting_as(&change.actor));
     match &arguments.command {
         Command::Doctor => Ok(views::doctor(&operator()?).await),
         Command::Rules => views::rules(&operator()?).await,
@@ -51,18 +53,18 @@ async fn run(arguments: &Arguments) -> Result<Report> {
             }
             query.report(&operator()?).await
         }
-        Command::Show(caller) => views::show(&operator()?, caller.key()?).await,
+        Command::Show { who, rule } => show::show(&operator()?, &who.key()?, rule.as_deref()).await,
         Command::Reset { change, rule } => {
-            changes::reset(&operator()?, change, rule.as_deref()).await
+            changes::reset(&actor(change)?, change, rule.as_deref()).await
         }
         Command::Override { change, rule, count, span, .. } => match count.zip(*span) {
             Some((count, span)) => {
-                changes::set_override(&operator()?, change, rule, count, span).await
+                changes::set_override(&actor(change)?, change, rule, count, span).await
             }
-            None => changes::remove_override(&operator()?, change, rule).await,
+            None => changes::remove_override(&actor(change)?, change, rule).await,
         },
-        Command::Ban { change, span } => changes::ban(&operator()?, change, *span).await,
-        Command::Unban(change) => changes::unban(&operator()?, change).await,
+        Command::Ban { change, span } => changes::ban(&actor(change)?, change, *span).await,
+        Command::Unban(change) => changes::unban(&actor(change)?, change).await,
         Command::Controls => views::controls(&operator()?).await,
         Command::Log => views::log(&operator()?).await,
         Command::Check(file) => files::check(file),
@@ -78,7 +80,7 @@ fn connect(arguments: &Arguments) -> Result<Operator> {
         "memory:// is inside the service's own process; use limiter.operator() there"
     );
     let builder = RateLimiter::builder().prefix(&arguments.prefix).timeout(TIMEOUT);
-    Ok(builder.connect_lazy(url)?.operator().acting_as(&arguments.actor))
+    Ok(builder.connect_lazy(url)?.operator())
 }
 
 fn is_broken_pipe(error: &anyhow::Error) -> bool {

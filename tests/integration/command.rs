@@ -183,3 +183,15 @@ fn check_and_explain_need_no_redis() {
     assert_eq!(fields, ["caller", "cost", "line", "name", "reason", "rejection", "rule"]);
     assert_eq!([&search["name"], &search["caller"]], ["search", "ip:203.0.113.9"]);
 }
+
+#[test]
+fn explain_takes_a_plan_in_any_case_and_check_names_the_flags_only_where_they_help() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let rule = "[[rule]]\nname = 'a'\nkey = 'ip'\nquota = { free = '1/s', pro = '9/s' }\ndefault_plan = 'free'";
+    std::fs::write(&file, rule).unwrap();
+    let path = file.path().display();
+    let explained = json_of("", &format!("explain {path} GET / --plans free,pro --plan PRO"));
+    assert_eq!(explained["matches"][0]["rule"]["quota"], "9/second");
+    assert!(run("", &format!("check {path}"), "").1.contains("--plans"));
+    assert!(!run("", "check missing.toml", "").1.contains("--plans"));
+}

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Value, json};
 use tower_redis_rate_limit::{
     http::{self, request::Parts},
@@ -23,9 +23,8 @@ pub(crate) fn check(file: &File) -> Result<Report> {
 }
 
 pub(crate) fn explain(file: &File, request: &Request) -> Result<Report> {
-    let is_known = |plan: &String| file.plans.iter().any(|it| it.trim().eq_ignore_ascii_case(plan));
-    ensure!(request.plan.as_ref().is_none_or(is_known), "--plan must be one of --plans");
-    let explanation = load(file, request.plan.clone())?.explain(&head(request)?);
+    let plan = request.plan.as_deref().map(|typed| known_plan(file, typed)).transpose()?;
+    let explanation = load(file, plan)?.explain(&head(request)?);
     let json = |it: &Match| {
         json!({
             "name": it.name,
@@ -60,6 +59,14 @@ pub(crate) fn explain(file: &File, request: &Request) -> Result<Report> {
     Ok(Report::new(json, lines))
 }
 
+/// The plan as `--plans` spells it.
+fn known_plan(file: &File, typed: &str) -> Result<String> {
+    let plans = || file.plans.iter().map(|plan| plan.trim());
+    let exact = plans().find(|plan| *plan == typed.trim());
+    let found = exact.or_else(|| plans().find(|plan| plan.eq_ignore_ascii_case(typed.trim())));
+    found.map(str::to_owned).context("--plan must be one of --plans")
+}
+
 /// The application's keys are not at hand, so each gives its own name as the caller.
 fn load(file: &File, plan: Option<String>) -> Result<RuleFile> {
     let mut builder = RuleFile::builder().anchor(|_| None);
@@ -71,9 +78,11 @@ fn load(file: &File, plan: Option<String>) -> Result<RuleFile> {
         builder = builder.key(name, key::from_fn(move |_: &Parts| Some(caller.clone())));
     }
     builder.watch(&file.file).map_err(|error| {
-        anyhow::anyhow!(
-            "{error}\nKeys and plans that the application adds go in --keys and --plans."
-        )
+        if error.to_string().contains("register") {
+            anyhow!("{error}\nKeys and plans that the application adds go in --keys and --plans.")
+        } else {
+            error.into()
+        }
     })
 }
 

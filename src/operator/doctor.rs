@@ -6,11 +6,12 @@ use redis::InfoDict;
 
 use super::Operator;
 use crate::{
-    model::{Error, ErrorKind},
+    model::{Error, ErrorKind, Rule},
     store::board::{ServerFacts, Write},
 };
 
 const SLOW_ROUND_TRIP: Duration = Duration::from_millis(25);
+const DAY: Duration = Duration::from_secs(86_400);
 const WIDE_CLOCK_GAP_MS: u64 = 1_000;
 
 /// One thing that [`Operator::doctor`] looked at.
@@ -42,8 +43,9 @@ fn finding(topic: &'static str, severity: Severity, detail: impl Into<String>) -
 }
 
 impl Operator {
-    /// What the server is, how far away it is, and whether its ACL, eviction policy, sharding or
-    /// clock would make limits wrong. A server that cannot be reached is a finding, not an error.
+    /// What the server is, how far away it is, and whether its ACL, eviction policy, sharding,
+    /// clock or persistence would make limits wrong. A server that cannot be reached is a finding,
+    /// not an error.
     pub async fn doctor(&self) -> Vec<Finding> {
         let counting = self.limiter.verify().await;
         let servers = match self.board().servers().await {
@@ -64,7 +66,11 @@ impl Operator {
         };
         let written = self.board().write(probe).await;
         findings.push(access("controls", written, "this user can publish top callers"));
-        findings.push(match self.rules().await.map(|rules| rules.len()) {
+        let rules = self.rules().await;
+        if let Some(rule) = rules.iter().flatten().find(|rule| rule.quota().period() > DAY) {
+            findings.extend(servers.iter().filter_map(|server| persistence(server, rule)));
+        }
+        findings.push(match rules.map(|rules| rules.len()) {
             Ok(0) => finding("instances", Severity::Warning, "no instance has published a rule; turn on operator_controls(true), and check the prefix"),
             Ok(count) => finding("instances", Severity::Ok, format!("published rules: {count}")),
             Err(error) => finding("instances", Severity::Warning, error.to_string()),
@@ -81,6 +87,19 @@ fn access(topic: &'static str, result: Result<(), Error>, success: &str) -> Find
         }
         Err(error) => finding(topic, Severity::Problem, error.to_string()),
     }
+}
+
+/// For a `rule` whose counts must last for over a day.
+fn persistence(server: &ServerFacts, rule: &Rule) -> Option<Finding> {
+    let (name, has_log) = (&server.name, server.info.as_ref()?.get::<u8>("aof_enabled")? == 1);
+    Some(if has_log {
+        finding("persistence", Severity::Ok, format!("{name}: appendonly is on"))
+    } else {
+        let rule = rule.name();
+        let detail =
+            format!("{name}: a restart can forget the counts of {rule:?}; set appendonly yes");
+        finding("persistence", Severity::Warning, detail)
+    })
 }
 
 fn examine(server: &ServerFacts) -> Vec<Finding> {

@@ -318,6 +318,22 @@ async fn instance_gives_back_what_redis_has_lost_but_not_what_was_changed_since(
 }
 
 #[tokio::test]
+async fn doctor_asks_for_persistence_only_where_a_rule_counts_for_long() {
+    for (config, quota, expected) in [
+        ("", "5/day", None),
+        ("", "5/month", Some(Severity::Warning)),
+        ("appendonly yes", "5/month", Some(Severity::Ok)),
+    ] {
+        let redis = Redis::with(config);
+        let limiter = controlled(&clock(), &redis.url()).await;
+        let _layer = RedisRateLimitLayer::new(&limiter, api(quota), Global);
+        let findings = limiter.operator().doctor().await;
+        let found = findings.iter().find(|it| it.topic == "persistence");
+        assert_eq!(found.map(|it| it.severity), expected, "{findings:?}");
+    }
+}
+
+#[tokio::test]
 async fn controls_past_the_cap_are_refused() {
     let (redis, clock) = (Redis::start(), clock());
     let operator = on(&clock).connect_lazy(redis.url()).unwrap().operator();

@@ -197,7 +197,7 @@ pub(crate) fn parse_span(text: &str) -> Result<Duration, Error> {
     }
     let malformed = || {
         Error::invalid(format_args!(
-            "{text:?} is no length of time; write a number and one of ms, s, min, h, d, as in 15min"
+            "{text:?} is no length of time; write a number and one of ms, s, min, h, d, as in 15min, or for a calendar quota, month or year"
         ))
     };
     let spelled =

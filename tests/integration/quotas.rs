@@ -66,6 +66,7 @@ fn bad_text_names_its_cause() {
         ("5/100us", "whole milliseconds"),
         ("5/367d", "366 days"),
         ("5/fortnight", "no length of time"),
+        ("5/mnth", "month or year"),
         ("100/M", "minute or month?"),
         ("100/5M", "minute or month?"),
         ("5/s burst=10", "a fixed window has no burst"),

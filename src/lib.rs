@@ -33,10 +33,19 @@
 //!
 //! # Promises
 //!
-//! - **Exact.** While Redis answers, all instances together admit no more than the quota.
-//! - **One clock.** Limits run on Redis's clock, so it does not matter if the instances' differ.
-//! - **No request hangs.** A decision comes within the [timeout](RateLimiterBuilder::timeout).
-//! - **Upgrades are safe.** Your code keeps working, and old and new instances share their counts.
+//! 1. **Never over.** While Redis answers and keeps its data, all instances together admit no more
+//!    than the quota.
+//! 2. **A denial is free.** It spends nothing, on any of the request's rules.
+//! 3. **One clock, Redis's.** An instance whose clock is an hour off shares the same windows.
+//! 4. **Bounded.** Every decision has a [deadline](RateLimiterBuilder::timeout), every Redis key
+//!    expires, and every queue has a cap.
+//! 5. **Never charged twice.** A call whose outcome is unknown is not sent again.
+//! 6. **Never silently off.** A wrong password, a missing peer address or an outage is logged with
+//!    its cause, through `tracing` or `log`.
+//! 7. **An outage forgives nothing.** Local limiting starts from what Redis last told the instance,
+//!    and Redis is charged for it afterwards.
+//!
+//! Upgrades are safe too: your code keeps working, and old and new instances share their counts.
 //!
 //! # When Redis fails
 //!
@@ -56,7 +65,7 @@
 //! | `serde` | [`Quota`], [`Rule`] and [`Rules`] in configuration |
 //! | `metrics` | Requests, decisions, latency, errors and breaker state, through `metrics` |
 //! | `calendar` | Monthly and yearly quotas, time zones and billing dates |
-//! | `rule-file` | Rules in a TOML file that is reloaded while the service runs |
+//! | `rule-file` | Rules in a TOML file that is reloaded while the service runs. It turns on `calendar` and `serde` |
 //! | `cli` | The `rate-limit` command. It is for `cargo install`, and adds nothing to the library |
 
 #![cfg_attr(docsrs, feature(doc_cfg))]

@@ -50,7 +50,7 @@ impl Rejection {
         }
     }
 
-    /// The HTTP status: 429 for a denial, 503 when the outage policy refuses.
+    /// The HTTP status: 429 for a denial, 403 for a ban, 503 when the outage policy refuses.
     pub fn status(&self) -> StatusCode {
         self.status
     }

@@ -19,8 +19,8 @@ use crate::{
 /// | `rediss://`, `rediss+cluster://`, `rediss+sentinel://` | The same over TLS, with the `tls` feature |
 /// | `memory://` | This process alone, for development and tests |
 ///
-/// From a pool, the limiter takes one connection of its own and batches every check over it, so
-/// the pool needs no tuning and the application's commands never hold a check up.
+/// From a pool, the limiter opens connections of its own, up to eight for each tokio runtime. So
+/// the pool needs no tuning, and the application's commands never hold a check up.
 ///
 /// ```no_run
 /// use tower_redis_rate_limit::{RateLimiter, Store, redis::Client};

@@ -125,8 +125,8 @@ impl axum::response::IntoResponse for Rejection {
     }
 }
 
-/// For a denial, 429 or 503 with `Retry-After` and a problem body; otherwise an empty 200. For
-/// quota headers too, see [`HeaderStyle::write`](crate::HeaderStyle::write).
+/// For a denial, 429, 403 or 503 with a problem body and any `Retry-After`; otherwise an empty 200.
+/// For quota headers too, see [`HeaderStyle::write`](crate::HeaderStyle::write).
 #[cfg(feature = "axum")]
 impl axum::response::IntoResponse for Decision {
     fn into_response(self) -> axum::response::Response {

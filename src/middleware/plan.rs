@@ -19,7 +19,8 @@ pub(super) type Policy =
 pub(crate) type Chooser =
     Arc<dyn Fn(&Parts) -> Result<Option<PendingDecision>, Rejection> + Send + Sync>;
 
-/// What a [policy](crate::RedisRateLimitLayer::with_policy) chooses for one request.
+/// What a [policy](crate::RedisRateLimitLayer::with_policy) chooses for one request: its checks, or
+/// none. It is not a customer's subscription plan, though a policy often looks that up.
 #[derive(Clone, Debug)]
 pub struct Plan(Option<PendingDecision>);
 

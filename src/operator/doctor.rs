@@ -133,7 +133,7 @@ fn examine(server: &ServerFacts) -> Vec<Finding> {
         add("sharding", found.to_owned(), None);
     }
     if let Some(offset) = server.clock_offset_ms {
-        let fix = "limits follow Redis's clock, but outage limiting and TimeSource::Instance do not; run NTP on both";
+        let fix = "limits follow Redis's clock, but not under TimeSource::Instance, or on an instance that has not reached Redis yet; run NTP on both";
         let is_wide = offset.unsigned_abs() > WIDE_CLOCK_GAP_MS;
         add("clock", format!("{offset:+} ms from this machine's"), is_wide.then_some(fix));
     }

@@ -82,7 +82,10 @@ async fn controls_work_with_the_acl_in_the_manual() {
     for page in [include_str!("../../docs/connecting.md"), include_str!("../../docs/on-call.md")] {
         redis.exec(page.lines().find(|line| line.starts_with("ACL SETUSER limiter")).unwrap());
     }
-    controls_work_at(&format!("redis://limiter:secret@127.0.0.1:{}", redis.port)).await;
+    let url = format!("redis://limiter:secret@127.0.0.1:{}", redis.port);
+    controls_work_at(&url).await;
+    let findings = patient().connect_lazy(url).unwrap().operator().doctor().await;
+    assert!(findings.iter().any(|it| it.topic == "eviction"), "{findings:?}");
 }
 
 #[tokio::test]

@@ -52,7 +52,7 @@ groups:
           description: Requests wait that long, and past the deadline the outage policy decides.
           runbook: docs/on-call.md
 
-      - alert: RateLimitRulesFileBroken
+      - alert: RateLimitRuleFileBroken
         expr: min by (job, file) (rate_limit_rule_file_ok) == 0
         for: 2m
         labels:

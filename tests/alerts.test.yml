@@ -145,7 +145,7 @@ tests:
         values: 1x6
     alert_rule_test:
       - eval_time: 4m
-        alertname: RateLimitRulesFileBroken
+        alertname: RateLimitRuleFileBroken
         exp_alerts:
           - exp_labels: { severity: warning, job: api, file: limits.toml }
             exp_annotations:
@@ -160,13 +160,13 @@ tests:
         values: 1 0 0 1x3
     alert_rule_test:
       - eval_time: 2m
-        alertname: RateLimitRulesFileBroken
+        alertname: RateLimitRuleFileBroken
         exp_alerts: []
       - eval_time: 3m
-        alertname: RateLimitRulesFileBroken
+        alertname: RateLimitRuleFileBroken
         exp_alerts: []
       - eval_time: 4m
-        alertname: RateLimitRulesFileBroken
+        alertname: RateLimitRuleFileBroken
         exp_alerts: []
 
   - name: half of the requests denied fires, whatever is banned

@@ -27,7 +27,7 @@
 //! | Limit anything else | [`RateLimiter`], which answers with a [`Decision`] |
 //! | Where counts live, and what happens when Redis fails | [`Store`], [`OutagePolicy`] |
 //! | Limits from a file | `RuleFile`, in [the manual](manual::rules_file) |
-//! | See who is limited; ban, raise or reset them | [`operator`], or the `rate-limit` command |
+//! | See who is limited; ban, override or reset them | [`operator`], or the `rate-limit` command |
 //!
 //! The [`manual`] has a page for each subject.
 //!
@@ -35,7 +35,7 @@
 //!
 //! 1. **Never over.** While Redis answers and keeps its data, all instances together admit no more
 //!    than the quota.
-//! 2. **A denial is free.** It spends nothing, on any of the request's rules.
+//! 2. **A denial is free.** It spends nothing, on any rule of its decision.
 //! 3. **One clock, Redis's.** An instance whose clock is an hour off shares the same windows.
 //! 4. **Bounded.** Every decision has a [deadline](RateLimiterBuilder::timeout), every Redis key
 //!    expires, and every queue has a cap.
@@ -53,7 +53,8 @@
 //! at once until Redis is back. By default, each instance goes on limiting by itself, from what Redis
 //! last said, and tells Redis afterwards what it admitted. A caller can then get up to the quota from
 //! each instance. The policy can instead allow everything, or refuse everything with 503. Bans and
-//! overrides hold throughout. [Operations](manual::operations) has the details.
+//! overrides hold throughout. [Operations](manual::operations) has the details, and the cases in
+//! which usage goes uncounted.
 //!
 //! # Features
 //!

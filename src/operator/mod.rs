@@ -1,4 +1,4 @@
-//! For whoever is on call: see who is being limited, and ban, raise or reset them.
+//! For whoever is on call: see who is being limited, and ban, override or reset them.
 //!
 //! Instances take part once [`operator_controls`](crate::RateLimiterBuilder::operator_controls) is
 //! on. The `rate-limit` command is built on this module, and the

@@ -70,7 +70,7 @@ mod recorder {
         describe_counter!(
             "rate_limit_decisions_total",
             Unit::Count,
-            "Verdicts of each rule, and whether the store or an outage policy gave them."
+            "Outcomes of each rule, and whether the store or an outage policy gave them."
         );
         describe_counter!("rate_limit_refunds_total", Unit::Count, "Charges refunded, by rule.");
         describe_counter!(

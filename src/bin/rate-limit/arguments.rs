@@ -21,7 +21,7 @@ const EXAMPLES: &str = "Examples:
 
 Exit codes: 0 for success, 1 for a failure or a problem found, 2 for wrong arguments.";
 
-/// See who is being rate limited, and ban, raise or reset them on every instance.
+/// See who is being rate limited, and ban, override or reset them on every instance.
 #[derive(Parser)]
 #[command(name = "rate-limit", version, after_help = EXAMPLES)]
 pub(crate) struct Arguments {
@@ -67,7 +67,7 @@ pub(crate) enum Command {
         #[arg(long)]
         rule: Option<String>,
     },
-    /// Forget a caller's usage and lockout
+    /// Forget a caller's usage, and any lockout or block
     Reset {
         #[command(flatten)]
         change: Change,

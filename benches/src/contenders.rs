@@ -52,7 +52,9 @@ pub enum Contender {
     FromFile(usize),
     /// With the refuse policy, which keeps nothing for an outage.
     Refusing,
-    /// With operator controls on, and 10,000 bans in force.
+    /// With an address for each caller, in place of a number.
+    ByAddress,
+    /// The same, with operator controls on and 10,000 bans in force.
     Controlled,
     Released,
     Crate,
@@ -63,11 +65,12 @@ pub enum Contender {
 }
 
 impl Contender {
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 15] = [
         Self::Ours,
         Self::Leased,
         Self::FromUrl,
         Self::Refusing,
+        Self::ByAddress,
         Self::Controlled,
         Self::Monthly,
         Self::FromFile(200),
@@ -86,7 +89,8 @@ impl Contender {
             Self::Leased => "ours, leased",
             Self::FromUrl => "ours, from a URL",
             Self::Refusing => "ours, refusing in an outage",
-            Self::Controlled => "ours, 10,000 bans",
+            Self::ByAddress => "ours, by address",
+            Self::Controlled => "ours, by address, 10,000 bans",
             Self::Monthly => "ours, monthly",
             Self::FromFile(200) => "ours, 200 rules in a file",
             Self::FromFile(_) => "ours, 1,000 rules in a file",
@@ -117,6 +121,7 @@ impl Contender {
             | Self::Leased
             | Self::FromUrl
             | Self::Refusing
+            | Self::ByAddress
             | Self::Controlled
             | Self::Monthly
             | Self::FromFile(_) => {

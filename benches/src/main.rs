@@ -177,6 +177,7 @@ fn races(
                 contenders: vec![
                     Ours,
                     Refusing,
+                    Contender::ByAddress,
                     Contender::Controlled,
                     Contender::Monthly,
                     Contender::FromFile(200),

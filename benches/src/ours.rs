@@ -1,6 +1,9 @@
 //! This crate's layer, for each kind of work.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    time::{Duration, SystemTime},
+};
 
 use anyhow::Result;
 use http::request::Parts;
@@ -36,6 +39,11 @@ pub fn layer(
     Ok(match work {
         Work::One(_) if contender == Contender::Leased => {
             RedisRateLimitLayer::new(limiter, rule.leased()?, key)
+        }
+        Work::One(_) if matches!(contender, Contender::ByAddress | Contender::Controlled) => {
+            let address = |id: u32| IpAddr::from(Ipv4Addr::from_bits((100 << 24) + id));
+            let key = key::from_fn(move |request| Some(address(caller(request))));
+            RedisRateLimitLayer::new(limiter, rule, key)
         }
         Work::One(quota) if contender == Contender::Monthly => {
             let rule = Rule::new("api", Quota::per_month(u32::try_from(quota.count())?));

@@ -34,7 +34,8 @@ pub fn chart(races: &[(&str, Vec<Score>)]) -> String {
     for (title, scores) in races {
         y += 26;
         let _ = writeln!(shapes, r#"<text x="10" y="{y}" font-weight="bold">{title}</text>"#);
-        for Score { contender, per_second, .. } in scores {
+        let others = scores.iter().filter(|score| score.contender != Contender::Released);
+        for Score { contender, per_second, .. } in others {
             y += 18;
             let colour = match contender {
                 Contender::Ours | Contender::Leased => "#1565c0",

@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use crate::{
     clock::Clock,
-    model::{Decision, Key, PendingDecision, Rule},
+    model::{Decision, PendingDecision, Rule},
     store::board::{Asking, Board},
 };
 
@@ -16,7 +16,9 @@ pub(crate) trait Controls: Send + Sync {
     /// Applies overrides to the checks, and gives whether their caller is banned.
     fn apply(&self, pending: &mut PendingDecision) -> bool;
 
-    fn bans(&self, key: &Key) -> bool;
+    /// For a caller who has no check to apply a ban to.
+    #[cfg(feature = "rule-file")]
+    fn bans(&self, key: &crate::model::Key) -> bool;
 
     /// Counts a decision towards the top callers.
     fn count(&self, decision: &Decision);

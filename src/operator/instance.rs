@@ -24,7 +24,7 @@ use super::{
 use crate::{
     clock::Clock,
     limiter::{Controls, RuleList},
-    model::{Decision, Key, PendingDecision},
+    model::{Decision, PendingDecision},
     store::board::{Asking, Board},
     tasks,
     telemetry::Throttle,
@@ -131,7 +131,8 @@ impl Controls for Instance {
         is_banned
     }
 
-    fn bans(&self, key: &Key) -> bool {
+    #[cfg(feature = "rule-file")]
+    fn bans(&self, key: &crate::model::Key) -> bool {
         self.has_any.load(Ordering::Acquire) && self.in_force.read().bans(key, || self.now())
     }
 

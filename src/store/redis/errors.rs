@@ -15,8 +15,11 @@ const REFUSAL_CODES: [&str; 9] =
     ["NOTHERE", "NOSCRIPT", "MOVED", "ASK", "TRYAGAIN", "CROSSSLOT", "LOADING", "BUSY", "NOAUTH"];
 
 /// The errors that Redis sends with only the general code `ERR`, and the code that each deserves.
-const UNCODED: [(&str, &str); 8] = [
+const UNCODED: [(&str, &str); 10] = [
     ("cript attempted to", "NOTHERE"),
+    // Valkey 9.1 words the same refusals as it does for a module.
+    ("access a non local key", "NOTHERE"),
+    ("while the cluster is down", "NOTHERE"),
     ("max number of clients", "MAXCLIENTS"),
     ("unknown command", "NOCOMMAND"),
     ("value is not an integer", "WRONGTYPE"),
@@ -146,6 +149,21 @@ fn refused(message: &str, advice: &str) -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn refusal_of_an_undeclared_key_is_known_in_each_servers_words() {
+        for text in [
+            "Lua script attempted to access a non local key in a cluster node",
+            "ERR Script attempted to access a slot not served",
+            "ERR Script attempted to execute a command while the cluster is down",
+            "ERR Attempted to access a non local key in a cluster node",
+            "ERR Can not execute a command 'INCRBY' while the cluster is down",
+            "ERR Can not execute a write command 'SET' while the cluster is down and readonly",
+        ] {
+            let error = from_text(text);
+            assert!(is_elsewhere(&error) && !may_have_run(&error), "{text}");
+        }
+    }
 
     #[test]
     fn meaning_comes_from_the_code_and_not_from_words_in_the_text() {

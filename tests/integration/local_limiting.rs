@@ -1,40 +1,9 @@
 //! An outage forgives nothing: local limiting starts from what Redis last said.
 
 use futures_util::{FutureExt, future::join_all};
-use tower_redis_rate_limit::{Key, OutagePolicy, RateLimiter, RateLimiterBuilder, Rule, Source};
+use tower_redis_rate_limit::{OutagePolicy, Rule, Source};
 
 use crate::support::*;
-
-struct Instance {
-    proxy: Proxy,
-    limiter: RateLimiter,
-}
-
-impl Instance {
-    async fn new(redis: &Redis, builder: RateLimiterBuilder) -> Self {
-        let proxy = Proxy::to(redis.port).await;
-        Self { limiter: builder.connect(proxy.url()).await.unwrap(), proxy }
-    }
-
-    /// From here on, no check is sent.
-    async fn lose_redis(&self) {
-        self.proxy.set(Mode::Cut);
-        eventually("the outage", async || self.limiter.health().await.is_err()).await;
-    }
-
-    async fn regain_redis(&self) {
-        self.proxy.set(Mode::Pass);
-        eventually("health", async || self.limiter.health().await.is_ok()).await;
-    }
-
-    async fn passing_locally(&self, rule: &Rule, key: impl Into<Key>, count: usize) -> usize {
-        let key = key.into();
-        let decisions =
-            join_all((0..count).map(|_| self.limiter.check(rule, &key).map(Result::unwrap))).await;
-        assert!(decisions.iter().all(|decision| decision.source() == Source::OutageLocal));
-        allowed(&decisions)
-    }
-}
 
 #[tokio::test]
 async fn caller_gets_what_was_left_for_every_algorithm_and_share() {

@@ -4,6 +4,7 @@ mod example;
 pub(crate) mod greeter;
 mod grpc;
 mod http;
+mod instance;
 mod logs;
 mod proxy;
 mod server;
@@ -21,6 +22,7 @@ pub(crate) use self::{
     example::Example,
     grpc::{channel, greet, greet_each},
     http::{Answer, app, client, get, head, send, serve},
+    instance::Instance,
     logs::{background_logs, logs},
     proxy::{Mode, Proxy},
     server::{Certificates, Redis, free_port},

@@ -1,5 +1,6 @@
 use std::net::SocketAddr;
 
+use futures_util::future::join_all;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
@@ -27,13 +28,25 @@ pub(crate) struct Proxy {
 
 impl Proxy {
     pub(crate) async fn to(port: u16) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        Self::serve(listen().await, port, Vec::new())
+    }
+
+    /// One for each node of a Cluster. Where a reply names a node, it names that node's proxy.
+    pub(crate) async fn to_each(ports: &[u16]) -> Vec<Self> {
+        let listeners = join_all(ports.iter().map(|_| listen())).await;
+        let proxied = listeners.iter().map(|listener| listener.local_addr().unwrap().port());
+        let renamed: Vec<(u16, u16)> = ports.iter().copied().zip(proxied).collect();
+        let serve = |(listener, port): (_, &u16)| Self::serve(listener, *port, renamed.clone());
+        listeners.into_iter().zip(ports).map(serve).collect()
+    }
+
+    fn serve(listener: TcpListener, port: u16, renamed: Vec<(u16, u16)>) -> Self {
         let (address, (mode, watching)) =
             (listener.local_addr().unwrap(), watch::channel(Mode::Pass));
         let task = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((client, _)) = listener.accept().await {
-                connections.spawn(relay(client, port, watching.clone()));
+                connections.spawn(relay(client, port, renamed.clone(), watching.clone()));
                 while connections.try_join_next().is_some() {}
             }
         });
@@ -55,7 +68,26 @@ impl Drop for Proxy {
     }
 }
 
-async fn relay(mut client: TcpStream, port: u16, mut mode: watch::Receiver<Mode>) -> Option<()> {
+async fn listen() -> TcpListener {
+    TcpListener::bind("127.0.0.1:0").await.unwrap()
+}
+
+/// Both `CLUSTER SLOTS` and `MOVED` write a port as `:<port>\r\n`. All ports here have five digits.
+fn rename_ports(reply: &mut [u8], renamed: &[(u16, u16)]) {
+    for (old, new) in renamed {
+        let [old, new] = [old, new].map(|port| format!(":{port}\r\n").into_bytes());
+        while let Some(at) = reply.windows(old.len()).position(|bytes| bytes == old) {
+            reply[at..at + old.len()].copy_from_slice(&new);
+        }
+    }
+}
+
+async fn relay(
+    mut client: TcpStream,
+    port: u16,
+    renamed: Vec<(u16, u16)>,
+    mut mode: watch::Receiver<Mode>,
+) -> Option<()> {
     let mut server = TcpStream::connect(("127.0.0.1", port)).await.ok()?;
     client.set_nodelay(true).and(server.set_nodelay(true)).ok()?;
     let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
@@ -66,6 +98,7 @@ async fn relay(mut client: TcpStream, port: u16, mut mode: watch::Receiver<Mode>
         while let Ok(length @ 1..) = from_server.read(&mut buffer).await {
             let now = *mode.wait_for(|mode| *mode != Mode::HoldReplies).await.ok()?;
             (now == Mode::Pass).then_some(())?;
+            rename_ports(&mut buffer[..length], &renamed);
             to_client.write_all(&buffer[..length]).await.ok()?;
         }
         Some(())

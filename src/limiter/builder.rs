@@ -12,9 +12,9 @@ use crate::{
     model::{Error, ErrorKind},
     store::{
         CounterStore, LastSeen, LocalStore,
-        board::Board,
         memory::Memory,
-        memory_board::MemoryBoard,
+        operator_data::Board,
+        operator_data::memory::MemoryBoard,
         redis::Redis,
         redis::Settings,
         redis::Target,

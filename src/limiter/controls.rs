@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use crate::{
     clock::Clock,
     model::{Decision, PendingDecision, Rule},
-    store::board::{Asking, Board},
+    store::operator_data::{Asking, Board},
 };
 
 /// Gives the rules that a layer has at this moment.

@@ -36,7 +36,7 @@ use crate::{
         Check, Decision, Error, ErrorKind, Key, Lockout, Outcome, PendingDecision, Rule, SlotGuard,
         Source, span_ms,
     },
-    store::{Action, board::Board},
+    store::{Action, operator_data::Board},
     telemetry,
 };
 

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::{Control, control::read_changes};
 use crate::{
     model::Error,
-    store::board::{Board, Write},
+    store::operator_data::{Board, Write},
 };
 
 /// A mark that has expired passes for a loss, which costs one reading of the controls.

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{Operator, Target};
 use crate::{
     model::Error,
-    store::board::{Board, CONTROLS, Change},
+    store::operator_data::{Board, CONTROLS, Change},
 };
 
 const PAGE: usize = 1_000;

@@ -7,7 +7,7 @@ use redis::InfoDict;
 use super::Operator;
 use crate::{
     model::{Error, ErrorKind, Rule},
-    store::board::{ServerFacts, Write},
+    store::operator_data::{ServerFacts, Write},
 };
 
 const SLOW_ROUND_TRIP: Duration = Duration::from_millis(25);

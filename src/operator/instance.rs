@@ -25,7 +25,7 @@ use crate::{
     clock::Clock,
     limiter::{Controls, RuleList},
     model::{Decision, PendingDecision},
-    store::board::{Asking, Board},
+    store::operator_data::{Asking, Board},
     tasks,
     telemetry::Throttle,
 };

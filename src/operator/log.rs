@@ -8,7 +8,7 @@ use std::{
 use serde_json::json;
 
 use super::{Operator, control::time_at};
-use crate::{model::Error, store::board::Write};
+use crate::{model::Error, store::operator_data::Write};
 
 const LOG: &str = "log";
 const MAX_ENTRIES: usize = 1_000;

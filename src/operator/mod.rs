@@ -42,7 +42,7 @@ pub use self::{
 use crate::{
     limiter::{RateLimiter, RateLimiterBuilder},
     model::{Error, Key, Rule, span_ms},
-    store::board::Board,
+    store::operator_data::Board,
 };
 
 /// Reads and changes what every instance with the same Redis and prefix does.

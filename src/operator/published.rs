@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::{
     limiter::RuleList,
     model::{Check, Error, HASHER, Key, Quota, Rule},
-    store::board::{Board, Write},
+    store::operator_data::{Board, Write},
 };
 
 const RULES: &str = "rules";

@@ -7,7 +7,7 @@ use futures_util::future::try_join_all;
 use super::Operator;
 use crate::{
     model::{Check, Error, Key, Rule},
-    store::board::Write,
+    store::operator_data::Write,
 };
 
 pub(super) const REQUESTS: &str = "requests";

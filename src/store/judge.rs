@@ -13,25 +13,25 @@ use crate::{
 };
 
 /// One for each check of a decision; `None` for a shadow rule that could not be read.
-pub(super) type Readings = SmallVec<[Option<Reading>; 2]>;
+pub(crate) type Readings = SmallVec<[Option<Reading>; 2]>;
 
 /// A counter as a store found it.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Reading {
-    pub(super) limit: Limit,
-    pub(super) usage: AnyUsage,
-    pub(super) lock: Lock,
+pub(crate) struct Reading {
+    pub(crate) limit: Limit,
+    pub(crate) usage: AnyUsage,
+    pub(crate) lock: Lock,
 }
 
 /// The end of a block and the end of a lockout, each 0 for none.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Lock {
-    pub(super) blocked_until: u64,
-    pub(super) locked_until: u64,
+pub(crate) struct Lock {
+    pub(crate) blocked_until: u64,
+    pub(crate) locked_until: u64,
 }
 
 impl Lock {
-    pub(super) fn end(self) -> u64 {
+    pub(crate) fn end(self) -> u64 {
         self.blocked_until.max(self.locked_until)
     }
 
@@ -44,7 +44,7 @@ impl Lock {
 }
 
 /// Fills in the outcomes of `pending`, and adds whatever that spends to `readings`.
-pub(super) fn judge(
+pub(crate) fn judge(
     action: Action,
     pending: &mut PendingDecision,
     readings: &mut [Option<Reading>],

@@ -24,11 +24,11 @@ pub(crate) struct LastSeen {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Seen {
-    pub(super) usage: AnyUsage,
-    pub(super) lock: Lock,
-    pub(super) at: u64,
-    pub(super) origin: Origin,
+pub(crate) struct Seen {
+    pub(crate) usage: AnyUsage,
+    pub(crate) lock: Lock,
+    pub(crate) at: u64,
+    pub(crate) origin: Origin,
     clears_at: u64,
     /// How much of the capacity is used, from 0 to 1.
     share_used: f32,
@@ -38,13 +38,13 @@ pub(super) struct Seen {
 
 /// The events at which a call was sent and its reply came.
 #[derive(Clone, Copy)]
-pub(super) struct RoundTrip {
-    pub(super) sent: u64,
-    pub(super) received: u64,
+pub(crate) struct RoundTrip {
+    pub(crate) sent: u64,
+    pub(crate) received: u64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Origin {
+pub(crate) enum Origin {
     /// Local limiting has not taken it up yet.
     Redis,
     /// A copy of a local counter, which outlives it if a flood of new keys pushes that out.
@@ -62,13 +62,13 @@ impl LastSeen {
         }
     }
 
-    pub(super) fn next_event(&self) -> u64 {
+    pub(crate) fn next_event(&self) -> u64 {
         self.events.fetch_add(1, Ordering::Relaxed) + 1
     }
 
     /// Replies to calls that were in flight together can be handled in any order. Of those, the one
     /// with the most usage is kept.
-    pub(super) fn record_reply(
+    pub(crate) fn record_reply(
         &self,
         counter_hash: u64,
         reading: &Reading,
@@ -87,7 +87,7 @@ impl LastSeen {
         });
     }
 
-    pub(super) fn record_local(&self, counter_hash: u64, reading: &Reading, now: u64) {
+    pub(crate) fn record_local(&self, counter_hash: u64, reading: &Reading, now: u64) {
         let seen = Seen::new(reading, now, Origin::Local, 0);
         self.record(counter_hash, seen, |entry| {
             // News from Redis that came in during a local decision is kept for the next one.
@@ -104,18 +104,18 @@ impl LastSeen {
     }
 
     /// What is known of the counter. From now on it counts as taken up.
-    pub(super) fn take_up(&self, counter_hash: u64) -> Option<Seen> {
+    pub(crate) fn take_up(&self, counter_hash: u64) -> Option<Seen> {
         let mut shard = self.shard(counter_hash);
         let entry = shard.entries.get_mut(&counter_hash)?;
         Some(std::mem::replace(entry, Seen { origin: Origin::Local, ..*entry }))
     }
 
-    pub(super) fn set_clock_offset(&self, offset: i64) {
+    pub(crate) fn set_clock_offset(&self, offset: i64) {
         self.clock_offset.store(offset, Ordering::Relaxed);
     }
 
     /// What Redis's clock shows when this instance's shows `own_time`.
-    pub(super) fn redis_time(&self, own_time: u64) -> u64 {
+    pub(crate) fn redis_time(&self, own_time: u64) -> u64 {
         own_time.saturating_add_signed(self.clock_offset.load(Ordering::Relaxed))
     }
 

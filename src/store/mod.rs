@@ -1,13 +1,12 @@
 //! Where counts live: one interface, with Redis and memory behind it.
 
-pub(crate) mod board;
 mod capped_map;
 mod debts;
 mod judge;
 mod last_seen;
 mod local;
 pub(crate) mod memory;
-pub(crate) mod memory_board;
+pub(crate) mod operator_data;
 pub(crate) mod redis;
 mod time;
 

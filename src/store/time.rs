@@ -5,22 +5,22 @@ const MAX_STEP_BACK_MS: u64 = 60_000;
 
 /// The time at which a store decides, in milliseconds since the Unix epoch.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Moment {
-    pub(super) now: u64,
+pub(crate) struct Moment {
+    pub(crate) now: u64,
     /// How far the clock has stepped back and must run before `now` moves again.
-    pub(super) behind: u64,
+    pub(crate) behind: u64,
 }
 
 impl Moment {
     /// The moment when the clock shows `time`, having shown `floor` before.
-    pub(super) fn new(time: u64, floor: u64) -> Self {
+    pub(crate) fn new(time: u64, floor: u64) -> Self {
         let behind = Some(floor.saturating_sub(time)).filter(|step| *step <= MAX_STEP_BACK_MS);
         let behind = behind.unwrap_or(0);
         Self { now: time + behind, behind }
     }
 
     /// How long the clock takes to reach `time`.
-    pub(super) fn until(self, time: u64) -> u64 {
+    pub(crate) fn until(self, time: u64) -> u64 {
         match time.saturating_sub(self.now) {
             0 => 0,
             ahead => ahead.saturating_add(self.behind),

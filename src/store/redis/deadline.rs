@@ -20,14 +20,14 @@ const TIMER_SLACK: Duration = Duration::from_millis(2);
 /// Whoever waits for Redis lets it beat at least once an interval. A longer gap between two beats
 /// means that the runtime did not run, and counts as one interval.
 #[derive(Clone, Copy)]
-pub(super) struct RunningClock {
+pub(crate) struct RunningClock {
     interval: Duration,
     last_beat: Instant,
     time_at_last_beat: Duration,
 }
 
 impl RunningClock {
-    pub(super) fn new(timeout: Duration) -> Self {
+    pub(crate) fn new(timeout: Duration) -> Self {
         Self {
             interval: interval(timeout),
             last_beat: Instant::now(),
@@ -35,23 +35,23 @@ impl RunningClock {
         }
     }
 
-    pub(super) fn time_at(&self, now: Instant) -> Duration {
+    pub(crate) fn time_at(&self, now: Instant) -> Duration {
         self.time_at_last_beat + (now - self.last_beat).min(self.interval + TIMER_SLACK)
     }
 
-    pub(super) fn beat(&mut self, now: Instant) -> Duration {
+    pub(crate) fn beat(&mut self, now: Instant) -> Duration {
         (self.time_at_last_beat, self.last_beat) = (self.time_at(now), now.max(self.last_beat));
         self.time_at_last_beat
     }
 }
 
-pub(super) fn interval(timeout: Duration) -> Duration {
+pub(crate) fn interval(timeout: Duration) -> Duration {
     timeout / BEATS_PER_TIMEOUT
 }
 
 /// Waits for `future` for at most `span` of real time. At the end, it lets the connection's task
 /// hand over a reply that has already arrived.
-pub(super) async fn wait_a_beat<F: Future + Unpin>(
+pub(crate) async fn wait_a_beat<F: Future + Unpin>(
     future: &mut F,
     span: Duration,
 ) -> Option<F::Output> {
@@ -67,7 +67,7 @@ pub(super) async fn wait_a_beat<F: Future + Unpin>(
 }
 
 /// `tokio::time::timeout` on a [`RunningClock`].
-pub(super) async fn within<F: Future>(timeout: Duration, future: F) -> Option<F::Output> {
+pub(crate) async fn within<F: Future>(timeout: Duration, future: F) -> Option<F::Output> {
     let (mut clock, mut future) = (RunningClock::new(timeout), pin!(future));
     loop {
         let time_left = timeout.saturating_sub(clock.beat(Instant::now()));

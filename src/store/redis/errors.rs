@@ -47,7 +47,7 @@ impl fmt::Display for Refusal {
 
 impl std::error::Error for Refusal {}
 
-pub(super) fn from_client(error: RedisError) -> Error {
+pub(crate) fn from_client(error: RedisError) -> Error {
     let unreachable = |kind| Error::new(kind, format_args!("cannot reach Redis: {error}"));
     let meaning = match (error.kind(), error.code()) {
         (redis::ErrorKind::AuthenticationFailed, _) => refused(&error.to_string(), CHECK_LOGIN),
@@ -59,12 +59,12 @@ pub(super) fn from_client(error: RedisError) -> Error {
     meaning.caused_by(error)
 }
 
-pub(super) fn from_server(error: &ServerError) -> Error {
+pub(crate) fn from_server(error: &ServerError) -> Error {
     from_text(&format!("{} {}", error.code(), error.details().unwrap_or_default()))
 }
 
 /// An error that the server sent, as a reply or to the script.
-pub(super) fn from_text(text: &str) -> Error {
+pub(crate) fn from_text(text: &str) -> Error {
     let code = code(text);
     let error = match code {
         "NOPERM" => refused(text, CHECK_ACL),
@@ -102,33 +102,33 @@ fn code(text: &str) -> &str {
 }
 
 /// Whether one check's error is bound to be every check's.
-pub(super) fn is_outage(error: &Error) -> bool {
+pub(crate) fn is_outage(error: &Error) -> bool {
     code_of(error).is_some_and(|code| OUTAGE_CODES.contains(&code))
 }
 
 /// Whether a call that was answered with `error` may have charged all the same. A proxy answers
 /// with a plain `ERR` when it has lost its own connection.
-pub(super) fn may_have_run(error: &Error) -> bool {
+pub(crate) fn may_have_run(error: &Error) -> bool {
     !is_outage(error) && !code_of(error).is_some_and(|code| REFUSAL_CODES.contains(&code))
 }
 
 /// Whether a Cluster node has named another node for the command.
-pub(super) fn is_redirection(error: &Error) -> bool {
+pub(crate) fn is_redirection(error: &Error) -> bool {
     matches!(code_of(error), Some("MOVED" | "ASK"))
 }
 
 /// Whether a Cluster node stopped the script at a key that it does not serve.
-pub(super) fn is_elsewhere(error: &Error) -> bool {
+pub(crate) fn is_elsewhere(error: &Error) -> bool {
     code_of(error) == Some("NOTHERE")
 }
 
 /// Proxies put this refusal in words of their own, such as "keys must hash to the same slot".
-pub(super) fn is_cross_slot(error: &ServerError) -> bool {
+pub(crate) fn is_cross_slot(error: &ServerError) -> bool {
     error.code() == "CROSSSLOT" || error.details().is_some_and(|text| text.contains("same"))
 }
 
 /// Whether the server accepted a connection and then closed it.
-pub(super) fn is_hang_up(error: &Error) -> bool {
+pub(crate) fn is_hang_up(error: &Error) -> bool {
     let client = error.source().and_then(|source| source.downcast_ref::<RedisError>());
     client.is_some_and(|error| error.is_connection_dropped() && !error.is_connection_refusal())
 }
@@ -137,7 +137,7 @@ fn code_of(error: &Error) -> Option<&str> {
     Some(&error.source()?.downcast_ref::<Refusal>()?.code)
 }
 
-pub(super) fn timed_out(timeout: Duration) -> Error {
+pub(crate) fn timed_out(timeout: Duration) -> Error {
     Error::new(ErrorKind::Timeout, format_args!("Redis did not answer within {timeout:?}"))
 }
 

@@ -1,34 +1,14 @@
 //! Counts in Redis.
 //!
-//! A [`job`] waits in a [`queue`] of its [`node`]. An [`exchange`] merges it into a [`batch`], writes
-//! that as a [`command`], sends it over a [`connection`], and answers it from the [`reply`].
+//! [`route`] finds the server for a job, [`send`] gets the job there, and [`connect`] opens the way.
+//! Each imports only from those after it.
 
-mod batch;
-mod board;
-mod breaker;
-mod cluster;
-mod command;
-mod connection;
-mod connections;
-mod connector;
-mod credentials;
+pub(super) mod connect;
 mod deadline;
-mod errors;
-mod exchange;
-mod job;
-mod migration;
-mod names;
-mod node;
-mod queue;
-mod reply;
-mod script;
-mod sentinel;
-mod server;
-mod sharding;
-#[cfg(feature = "tls")]
-mod tls;
-mod turns;
-mod url;
+pub(super) mod errors;
+pub(super) mod names;
+pub(super) mod route;
+pub(super) mod send;
 
 use std::{sync::Arc, time::Duration};
 
@@ -39,20 +19,26 @@ use futures_util::{
 use redis::ConnectionInfo;
 use tokio::time::Instant;
 
-pub use self::credentials::Credentials;
+pub use self::connect::credentials::Credentials;
 use self::{
-    cluster::Cluster,
-    connector::{AnyPool, Connector},
-    job::{Job, runtime_ended},
-    node::Node,
-    sentinel::Sentinels,
-    server::Server,
+    connect::{
+        connector::{AnyPool, Connector},
+        sentinel::Sentinels,
+        server::Server,
+    },
+    route::cluster::Cluster,
+    send::{
+        job::{Job, runtime_ended},
+        node::Node,
+    },
 };
 pub(crate) use self::{
-    credentials::{Authenticator, Callback},
-    job::JobReply,
-    sentinel::Witness,
-    url::Tls,
+    connect::{
+        credentials::{Authenticator, Callback},
+        sentinel::Witness,
+        url::Tls,
+    },
+    send::job::JobReply,
 };
 use super::{Action, CounterStore, LastSeen, Reply};
 use crate::{
@@ -64,7 +50,7 @@ use crate::{
 /// How long a key outlives its use, so that a batch which is late still finds it.
 pub(crate) const GRACE_MS: u64 = 1_000;
 /// How long `connect` waits for a connection.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Settings {
     pub(crate) prefix: String,
@@ -99,12 +85,12 @@ impl Target {
 
 #[derive(Clone)]
 pub(crate) struct Redis {
-    servers: Servers,
-    settings: Arc<Settings>,
+    pub(super) servers: Servers,
+    pub(super) settings: Arc<Settings>,
 }
 
 #[derive(Clone)]
-enum Servers {
+pub(super) enum Servers {
     One(Arc<Node>),
     Cluster(Arc<Cluster>),
 }
@@ -131,7 +117,7 @@ impl Redis {
     }
 
     /// Each node, with a key that it holds.
-    async fn nodes(&self, timeout: Duration) -> Result<Vec<(Arc<Node>, Key)>, Error> {
+    pub(super) async fn nodes(&self, timeout: Duration) -> Result<Vec<(Arc<Node>, Key)>, Error> {
         match &self.servers {
             Servers::One(node) => Ok(vec![(node.clone(), Key::everyone())]),
             Servers::Cluster(cluster) => cluster.primaries(timeout).await,

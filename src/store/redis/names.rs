@@ -10,7 +10,7 @@ use crate::{
 ///
 /// Each starts with `<prefix>:v1:<counter>:{<key>}`, with `{<partition>}:` before the key if there
 /// is one.
-pub(super) fn each_key(
+pub(crate) fn each_key(
     name: &mut String,
     prefix: &str,
     check: &Check,
@@ -41,22 +41,22 @@ pub(super) fn each_key(
 }
 
 /// What stands in the first braces, by which a sharded Redis places a key.
-pub(super) fn tag(key: &Key) -> &str {
+pub(crate) fn tag(key: &Key) -> &str {
     key.partition().unwrap_or(key.text())
 }
 
 /// A key for finding out how the server is sharded. Like a counter's, it varies on both sides of
 /// its `tags`.
-pub(super) fn survey(prefix: &str, number: usize, tags: &str) -> String {
+pub(crate) fn survey(prefix: &str, number: usize, tags: &str) -> String {
     format!("{prefix}:v1:~probe:{number}:{tags}:{number}")
 }
 
 /// A key of the operator controls. They all have the tag of [`Key::everyone`].
-pub(super) fn board(prefix: &str, set: &str) -> String {
+pub(crate) fn board(prefix: &str, set: &str) -> String {
     format!("{prefix}:v1:~ops:{{all}}:{set}")
 }
 
 /// A key that is never written, on the server that holds `key`.
-pub(super) fn board_probe(prefix: &str, key: &Key) -> String {
+pub(crate) fn board_probe(prefix: &str, key: &Key) -> String {
     format!("{prefix}:v1:~ops:{{{}}}:none", tag(key))
 }

@@ -12,9 +12,10 @@ use redis::{RedisConnectionInfo, aio::MultiplexedConnection};
 use tokio::time::{Instant, sleep};
 use tower::BoxError;
 
-use super::{connection::Connection, deadline::within, errors};
+use super::connection::Connection;
 use crate::{
     model::{Error, ErrorKind},
+    store::redis::{deadline::within, errors},
     tasks,
     telemetry::{self, Throttle},
 };
@@ -49,11 +50,11 @@ impl Credentials {
         Self { life, ..self }
     }
 
-    pub(super) fn apply_to(&self, settings: RedisConnectionInfo) -> RedisConnectionInfo {
+    pub(crate) fn apply_to(&self, settings: RedisConnectionInfo) -> RedisConnectionInfo {
         settings.set_username(&self.user).set_password(&self.password)
     }
 
-    pub(super) async fn authenticate(
+    pub(crate) async fn authenticate(
         &self,
         connection: &mut MultiplexedConnection,
     ) -> Result<(), Error> {
@@ -93,7 +94,7 @@ impl Authenticator {
     }
 
     /// The latest credentials, or new ones if those have expired or came before `not_before`.
-    pub(super) async fn get(
+    pub(crate) async fn get(
         self: &Arc<Self>,
         not_before: Option<Instant>,
     ) -> Result<Credentials, Error> {
@@ -118,12 +119,12 @@ impl Authenticator {
         Ok(credentials)
     }
 
-    pub(super) fn is_waiting_for_callback(&self) -> bool {
+    pub(crate) fn is_waiting_for_callback(&self) -> bool {
         self.latest.try_lock().is_err()
     }
 
     /// From now on, `connection` logs in again whenever the credentials are renewed.
-    pub(super) fn register(&self, connection: &Arc<Connection>) {
+    pub(crate) fn register(&self, connection: &Arc<Connection>) {
         let (mut connections, connection) = (self.connections.lock(), Arc::downgrade(connection));
         connections.retain(|other| other.strong_count() > 0 && !other.ptr_eq(&connection));
         connections.push(connection);
@@ -140,7 +141,7 @@ impl Authenticator {
     }
 }
 
-pub(super) fn callback_is_silent() -> Error {
+pub(crate) fn callback_is_silent() -> Error {
     Error::new(ErrorKind::Authentication, "the credentials callback did not answer in time")
 }
 

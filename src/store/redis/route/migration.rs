@@ -6,10 +6,16 @@
 use redis::{Pipeline, ServerError, Value};
 use tokio::runtime::Handle;
 
-use super::{deadline::within, errors, job::Job, names, node::Node};
-use crate::model::{Error, ErrorKind};
+use crate::{
+    model::{Error, ErrorKind},
+    store::redis::{
+        deadline::within,
+        errors, names,
+        send::{batch::Operation, job::Job, node::Node},
+    },
+};
 
-pub(super) enum Whereabouts {
+pub(crate) enum Whereabouts {
     /// The old node has none of the keys, and has named the new one. None can appear on it now.
     Gone(ServerError),
     /// It has all of them, or the migration is over.
@@ -18,10 +24,9 @@ pub(super) enum Whereabouts {
 }
 
 /// Asks the old node about each key of `job`.
-pub(super) async fn locate(job: &Job, old: &Node) -> Result<Whereabouts, Error> {
+pub(crate) async fn locate(job: &Job, old: &Node) -> Result<Whereabouts, Error> {
     let (settings, mut pipeline) = (&old.server.settings, Pipeline::new());
-    let operation =
-        super::batch::Operation::new(job.action, &job.pending, old.server.timing(0).expected);
+    let operation = Operation::new(job.action, &job.pending, old.server.timing(0).expected);
     for (check, limit) in job.pending.checks().zip(&operation.limits) {
         names::each_key(&mut String::new(), &settings.prefix, check, limit, |key| {
             pipeline.cmd("PTTL").arg(key);
@@ -51,7 +56,7 @@ pub(super) async fn locate(job: &Job, old: &Node) -> Result<Whereabouts, Error> 
 }
 
 /// For one rule whose keys are [split](Whereabouts::Split).
-pub(super) fn split_error() -> Error {
+pub(crate) fn split_error() -> Error {
     Error::new(
         ErrorKind::Redis,
         "the caller's hash slot is migrating, with its counter on one node and its lockout on the \

@@ -9,15 +9,19 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    deadline::{RunningClock, within},
     exchange::{Exchange, Interruption},
     job::{Job, runtime_ended},
     node::Node,
-    server::not_a_cluster,
 };
 use crate::{
     model::{Check, Error, Key, Quota, Rule},
-    store::Action,
+    store::{
+        Action,
+        redis::{
+            connect::server::not_a_cluster,
+            deadline::{RunningClock, within},
+        },
+    },
     tasks, telemetry,
 };
 
@@ -27,7 +31,7 @@ const PROBE_CONNECT_TIMEOUT: Duration = Duration::from_millis(1_500);
 
 impl Node {
     /// Opens the breaker. `tag` is a key that this node holds, for the probe to write near.
-    pub(super) fn trip(self: &Arc<Self>, error: &Error, tag: Key) {
+    pub(crate) fn trip(self: &Arc<Self>, error: &Error, tag: Key) {
         telemetry::failed(error);
         self.server.discard_connections();
         if self.set_outage(Some(error.clone())) {
@@ -40,7 +44,7 @@ impl Node {
     /// Runs the script with a write, since a server that is full or demoted still answers `PING`.
     ///
     /// It waits `connect_timeout` for a connection, or the deadline if that is longer.
-    pub(super) async fn probe(
+    pub(crate) async fn probe(
         self: Arc<Self>,
         tag: Key,
         connect_timeout: Duration,

@@ -13,21 +13,22 @@ use redis::aio::MultiplexedConnection;
 use tokio::time::Instant;
 
 use super::{
-    Settings,
-    command::Timing,
     connector::Connector,
     sharding::{Grouping, Survey},
 };
 use crate::{
     clock::TimeSource,
     model::{Error, ErrorKind},
-    store::time::Moment,
+    store::{
+        redis::{Settings, send::command::Timing},
+        time::Moment,
+    },
 };
 
-pub(super) struct Server {
-    pub(super) settings: Arc<Settings>,
-    pub(super) connector: Connector,
-    pub(super) is_cluster_node: bool,
+pub(crate) struct Server {
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) connector: Connector,
+    pub(crate) is_cluster_node: bool,
     /// Known once a connection has been made.
     grouping: Mutex<Option<Grouping>>,
     /// A connection that was made under an earlier generation is not used again.
@@ -43,7 +44,7 @@ struct ServerTime {
 }
 
 impl Server {
-    pub(super) fn new(
+    pub(crate) fn new(
         settings: Arc<Settings>,
         connector: Connector,
         is_cluster_node: bool,
@@ -59,25 +60,25 @@ impl Server {
         }
     }
 
-    pub(super) fn generation(&self) -> u64 {
+    pub(crate) fn generation(&self) -> u64 {
         self.generation.load(Ordering::Relaxed) + self.connector.generation()
     }
 
-    pub(super) fn grouping(&self) -> Grouping {
+    pub(crate) fn grouping(&self) -> Grouping {
         self.known_grouping().unwrap_or(Grouping::ByCaller)
     }
 
-    pub(super) fn known_grouping(&self) -> Option<Grouping> {
+    pub(crate) fn known_grouping(&self) -> Option<Grouping> {
         *self.grouping.lock()
     }
 
     /// Makes sure that the server has taken the connection, and is not about to hang up on it.
-    pub(super) async fn prove(&self, connection: &mut MultiplexedConnection) -> Result<(), Error> {
+    pub(crate) async fn prove(&self, connection: &mut MultiplexedConnection) -> Result<(), Error> {
         Survey { connection, prefix: &self.settings.prefix, is_sharded: true }.touch().await
     }
 
     /// Finds out how the server is sharded, which may have changed since the last connection.
-    pub(super) async fn survey(&self, connection: &mut MultiplexedConnection) -> Result<(), Error> {
+    pub(crate) async fn survey(&self, connection: &mut MultiplexedConnection) -> Result<(), Error> {
         let Settings { prefix, is_sharded, .. } = &*self.settings;
         let mut survey = Survey { connection, prefix, is_sharded: *is_sharded };
         let found = if self.is_cluster_node {
@@ -96,16 +97,16 @@ impl Server {
     }
 
     /// Makes every runtime connect anew.
-    pub(super) fn discard_connections(&self) {
+    pub(crate) fn discard_connections(&self) {
         self.generation.fetch_add(1, Ordering::Relaxed);
     }
 
     /// How long ago the script last answered.
-    pub(super) fn silence(&self) -> Duration {
+    pub(crate) fn silence(&self) -> Duration {
         self.time.lock().answered.elapsed()
     }
 
-    pub(super) fn timing(&self, leeway: u64) -> Timing {
+    pub(crate) fn timing(&self, leeway: u64) -> Timing {
         let (own, time) = (self.settings.clock.now_ms(), self.time.lock());
         let given = (self.settings.time_source == TimeSource::Instance).then_some(own);
         let shown = given.unwrap_or(own.saturating_add_signed(time.offset));
@@ -113,7 +114,7 @@ impl Server {
     }
 
     /// Learns the time that the server has `shown`, and returns the moment at which it decided.
-    pub(super) fn observe(&self, shown: u64, timing: Timing) -> Moment {
+    pub(crate) fn observe(&self, shown: u64, timing: Timing) -> Moment {
         let mut time = self.time.lock();
         time.latest = Moment::new(shown, time.latest).now;
         time.answered = Instant::now();
@@ -126,7 +127,7 @@ impl Server {
 }
 
 /// The error for a redirection that nothing will follow.
-pub(super) fn not_a_cluster() -> Error {
+pub(crate) fn not_a_cluster() -> Error {
     Error::new(
         ErrorKind::InvalidInput,
         "this Redis is a Cluster node; connect with a redis+cluster:// URL or Store::cluster",

@@ -6,7 +6,6 @@ use redis::Value;
 
 use super::{
     batch::{Batch, Step},
-    errors,
     job::Job,
 };
 use crate::{
@@ -15,6 +14,7 @@ use crate::{
     store::{
         judge::{Lock, Reading, Readings, judge},
         last_seen::{LastSeen, RoundTrip},
+        redis::errors,
         time::Moment,
     },
 };
@@ -24,15 +24,15 @@ const UNREADABLE: f64 = -2.0;
 /// The largest integer that a Lua number holds exactly. The script sends none larger.
 const MAX_NUMBER: u64 = 1 << 53;
 
-pub(super) struct ScriptReply<'a> {
+pub(crate) struct ScriptReply<'a> {
     /// The time that the server's clock showed.
-    pub(super) time: u64,
+    pub(crate) time: u64,
     numbers: Peekable<slice::Iter<'a, [u8; 8]>>,
     error_texts: slice::Iter<'a, Value>,
 }
 
 impl<'a> ScriptReply<'a> {
-    pub(super) fn parse(reply: &'a Value) -> Result<Self, Error> {
+    pub(crate) fn parse(reply: &'a Value) -> Result<Self, Error> {
         if let Value::Array(items) = reply
             && let [Value::BulkString(packed), error_texts @ ..] = items.as_slice()
             && let ([time, numbers @ ..], []) = packed.as_chunks()
@@ -44,13 +44,13 @@ impl<'a> ScriptReply<'a> {
     }
 
     /// If not, the windows were wrong for the server's time, and nothing was touched.
-    pub(super) fn has_run(&self) -> bool {
+    pub(crate) fn has_run(&self) -> bool {
         self.numbers.len() > 0
     }
 
     /// Answers the jobs, and returns those whose step failed, each with its error.
     /// `running_time` is the time on the clock of the jobs' deadlines.
-    pub(super) fn deliver(
+    pub(crate) fn deliver(
         mut self,
         batch: &Batch,
         mut jobs: Vec<Job>,

@@ -18,20 +18,25 @@ use parking_lot::RwLock;
 use redis::{ConnectionAddr, ConnectionInfo, ServerError, Value};
 use tokio::time::{Instant, sleep};
 
-use super::{
-    Settings,
-    connection::Connection,
-    connector::{Connector, moved_to},
-    deadline, errors,
-    job::Job,
-    migration::{self, Whereabouts},
-    names,
-    node::{Node, Topology},
-    server::Server,
-    sharding::Grouping,
-    turns,
+use super::migration::{self, Whereabouts};
+use crate::{
+    model::{Check, Error, ErrorKind, Key},
+    store::redis::{
+        Settings,
+        connect::{
+            connection::Connection,
+            connector::{Connector, moved_to},
+            server::Server,
+            sharding::Grouping,
+        },
+        deadline, errors, names,
+        send::{
+            job::Job,
+            node::{Node, Topology},
+            turns,
+        },
+    },
 };
-use crate::model::{Check, Error, ErrorKind, Key};
 
 const SLOTS: u16 = 16_384;
 const SLOT_COVERING_KEYS: u32 = 250_000;
@@ -44,7 +49,7 @@ const REDIRECTION_PAUSE: Duration = Duration::from_millis(2);
 
 type Address = (String, u16);
 
-pub(super) struct Cluster {
+pub(crate) struct Cluster {
     this: Weak<Self>,
     settings: Arc<Settings>,
     /// Every node is reached with its credentials and TLS settings.
@@ -82,7 +87,7 @@ fn hash_slot(key: &Key) -> u16 {
 }
 
 impl Cluster {
-    pub(super) fn new(
+    pub(crate) fn new(
         settings: Arc<Settings>,
         first_seed: ConnectionInfo,
         others: &[ConnectionInfo],
@@ -99,7 +104,7 @@ impl Cluster {
         })
     }
 
-    pub(super) fn submit(self: &Arc<Self>, job: Job, now: Instant) {
+    pub(crate) fn submit(self: &Arc<Self>, job: Job, now: Instant) {
         if job.pending.len() > 1 && job.group(Grouping::ByTag).is_none() {
             return self.decide_in_turn(job, |check| Grouping::ByTag.group(check));
         }
@@ -115,7 +120,7 @@ impl Cluster {
     }
 
     /// Each primary, with a key that it holds. The map is asked for if it is not known yet.
-    pub(super) async fn primaries(
+    pub(crate) async fn primaries(
         &self,
         timeout: Duration,
     ) -> Result<Vec<(Arc<Node>, Key)>, Error> {
@@ -133,7 +138,7 @@ impl Cluster {
     }
 
     /// The node that holds `key`. The map is asked for if it does not say.
-    pub(super) async fn owner(&self, key: &Key) -> Result<Arc<Node>, Error> {
+    pub(crate) async fn owner(&self, key: &Key) -> Result<Arc<Node>, Error> {
         let known = || self.map.read().owner(hash_slot(key)).cloned();
         if known().is_none() {
             self.ask_for_map(REFRESH_TIMEOUT).await?;
@@ -141,7 +146,7 @@ impl Cluster {
         known().ok_or_else(|| Error::new(ErrorKind::Redis, "no Cluster node serves the hash slot"))
     }
 
-    pub(super) fn is_down(&self, check: &Check) -> bool {
+    pub(crate) fn is_down(&self, check: &Check) -> bool {
         self.map.read().route(hash_slot(&check.key)).is_some_and(|node| node.is_down())
     }
 

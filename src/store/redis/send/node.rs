@@ -14,16 +14,20 @@ use tokio::{
 };
 
 use super::{
-    connection::Connection,
-    errors,
     exchange::{Detour, Exchange, Interruption},
     job::{Job, runtime_ended},
     queue::Queue,
-    server::{Server, not_a_cluster},
     turns,
 };
 use crate::{
     model::{Error, ErrorKind, Key},
+    store::redis::{
+        connect::{
+            connection::Connection,
+            server::{Server, not_a_cluster},
+        },
+        errors,
+    },
     tasks,
     telemetry::{self, Throttle},
 };
@@ -32,20 +36,20 @@ use crate::{
 const MAX_QUEUES: usize = 256;
 
 /// What a node needs from the Cluster that it is part of.
-pub(super) trait Topology: Send + Sync {
+pub(crate) trait Topology: Send + Sync {
     /// Passes on a job that the node refused untouched, with the reason that it gave, if any.
     fn redirect(self: Arc<Self>, from: Arc<Node>, job: Job, reason: Option<redis::ServerError>);
     /// Asks the Cluster which node has which hash slots.
     fn refresh(self: Arc<Self>) -> BoxFuture<'static, ()>;
 }
 
-pub(super) struct Node {
+pub(crate) struct Node {
     /// Names the server in logs and metrics.
-    pub(super) name: String,
-    pub(super) server: Arc<Server>,
-    pub(super) topology: Option<Weak<dyn Topology>>,
+    pub(crate) name: String,
+    pub(crate) server: Arc<Server>,
+    pub(crate) topology: Option<Weak<dyn Topology>>,
     /// For operator controls. It is opened on first use.
-    pub(super) plain: Arc<Connection>,
+    pub(crate) plain: Arc<Connection>,
     state: Mutex<State>,
     warnings: Throttle,
 }
@@ -60,7 +64,7 @@ struct State {
 }
 
 impl Node {
-    pub(super) fn new(
+    pub(crate) fn new(
         name: String,
         server: Server,
         topology: Option<Weak<dyn Topology>>,
@@ -71,7 +75,7 @@ impl Node {
         Arc::new(Self { name, server, topology, plain, state, warnings })
     }
 
-    pub(super) fn submit(self: &Arc<Self>, mut job: Job, now: Instant) {
+    pub(crate) fn submit(self: &Arc<Self>, mut job: Job, now: Instant) {
         // Nobody need wait for an adjustment, so it can come from a plain thread.
         let background = || tasks::background().filter(|_| !job.action.is_decision());
         let Some(runtime) = tasks::callers_runtime().or_else(background) else {
@@ -96,21 +100,21 @@ impl Node {
     }
 
     /// The connection that checks on `runtime` use.
-    pub(super) fn connection(&self, runtime: &Handle) -> Arc<Connection> {
+    pub(crate) fn connection(&self, runtime: &Handle) -> Arc<Connection> {
         self.queue(&mut self.state.lock(), runtime.id()).connections.main()
     }
 
     /// Why the breaker is open, if it is.
-    pub(super) fn outage(&self) -> Option<Error> {
+    pub(crate) fn outage(&self) -> Option<Error> {
         self.state.lock().outage.clone()
     }
 
-    pub(super) fn is_down(&self) -> bool {
+    pub(crate) fn is_down(&self) -> bool {
         self.state.lock().outage.is_some()
     }
 
     /// Sets or clears the outage, failing whatever is queued. Returns whether that is a change.
-    pub(super) fn set_outage(&self, outage: Option<Error>) -> bool {
+    pub(crate) fn set_outage(&self, outage: Option<Error>) -> bool {
         let mut state = self.state.lock();
         let was_down = std::mem::replace(&mut state.outage, outage.clone()).is_some();
         if let Some(error) = &outage {
@@ -123,7 +127,7 @@ impl Node {
         was_down != outage.is_some()
     }
 
-    pub(super) fn warn(&self, error: &Error) {
+    pub(crate) fn warn(&self, error: &Error) {
         telemetry::failed(error);
         if self.warnings.is_due() {
             tracing::warn!(node = self.name, cause = %error, "checks failed; the outage policy answers them");

@@ -9,8 +9,11 @@ use std::hash::{BuildHasher, RandomState};
 
 use redis::{Cmd, Pipeline, Value, aio::MultiplexedConnection};
 
-use super::{errors, names, server::not_a_cluster};
-use crate::model::{Check, Error, HASHER};
+use super::server::not_a_cluster;
+use crate::{
+    model::{Check, Error, HASHER},
+    store::redis::{errors, names},
+};
 
 /// On two shards, all of them land on the first one's by chance once in two billion times.
 const KEYS: usize = 32;
@@ -28,7 +31,7 @@ const TAKE: &str = "return redis.call('UNLINK', KEYS[1])";
 
 /// Which keys may share a script call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Grouping {
+pub(crate) enum Grouping {
     All,
     /// All that this Cluster node holds, if the call does not declare them in `KEYS`.
     AllUndeclared,
@@ -40,7 +43,7 @@ pub(super) enum Grouping {
 
 impl Grouping {
     /// Equal for checks that may share a call.
-    pub(super) fn group(self, check: &Check) -> u64 {
+    pub(crate) fn group(self, check: &Check) -> u64 {
         match self {
             Self::All | Self::AllUndeclared => 0,
             Self::ByTag => HASHER.hash_one(names::tag(&check.key)),
@@ -49,15 +52,15 @@ impl Grouping {
     }
 }
 
-pub(super) struct Survey<'a> {
-    pub(super) connection: &'a mut MultiplexedConnection,
-    pub(super) prefix: &'a str,
+pub(crate) struct Survey<'a> {
+    pub(crate) connection: &'a mut MultiplexedConnection,
+    pub(crate) prefix: &'a str,
     /// The application has said that callers must not share a call.
-    pub(super) is_sharded: bool,
+    pub(crate) is_sharded: bool,
 }
 
 impl Survey<'_> {
-    pub(super) async fn one_address(&mut self) -> Result<Grouping, Error> {
+    pub(crate) async fn one_address(&mut self) -> Result<Grouping, Error> {
         let (partition, caller) = (random_tag(), random_tag());
         if self.stay_together(random_tag).await? && !self.is_sharded {
             Ok(Grouping::All)
@@ -73,7 +76,7 @@ impl Survey<'_> {
         }
     }
 
-    pub(super) async fn cluster_node(&mut self) -> Result<Grouping, Error> {
+    pub(crate) async fn cluster_node(&mut self) -> Result<Grouping, Error> {
         if self.is_sharded {
             return Ok(Grouping::ByTag);
         }
@@ -85,7 +88,7 @@ impl Survey<'_> {
     }
 
     /// Runs one short script.
-    pub(super) async fn touch(&mut self) -> Result<(), Error> {
+    pub(crate) async fn touch(&mut self) -> Result<(), Error> {
         match self.take(&self.names(1, random_tag)).await?.first() {
             Some(Value::ServerError(error)) => Err(errors::from_server(error)),
             _ => Ok(()),

@@ -3,33 +3,38 @@
 use redis::Cmd;
 
 use super::{
-    Settings,
     batch::{Batch, Operation},
     job::Job,
-    names,
     script::SCRIPT,
 };
-use crate::{algorithm::Limit, model::Lockout, store::Action};
+use crate::{
+    algorithm::Limit,
+    model::Lockout,
+    store::{
+        Action,
+        redis::{Settings, names},
+    },
+};
 
 /// Past any real time, and exact in Lua.
 const FOREVER_MS: u64 = 1 << 52;
 
 /// What the script needs to know about time.
 #[derive(Clone, Copy)]
-pub(super) struct Timing {
+pub(crate) struct Timing {
     /// The time to use in place of Redis's.
-    pub(super) given: Option<u64>,
+    pub(crate) given: Option<u64>,
     /// The latest time seen.
-    pub(super) floor: u64,
+    pub(crate) floor: u64,
     /// What the server's time is thought to be. Windows are chosen by it.
-    pub(super) expected: u64,
+    pub(crate) expected: u64,
     /// How long after a window's end the script still accepts that window.
-    pub(super) leeway: u64,
+    pub(crate) leeway: u64,
 }
 
 /// Which of a call's keys are in `KEYS`. Unless all are, they are listed after its other arguments.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Declared {
+pub(crate) enum Declared {
     All,
     /// A node that is importing a hash slot refuses a call that declares a key which it lacks,
     /// unless that is the only one.
@@ -38,17 +43,17 @@ pub(super) enum Declared {
     None,
 }
 
-pub(super) struct Command<'a> {
-    pub(super) declared: Declared,
-    pub(super) jobs: &'a [Job],
-    pub(super) batch: &'a Batch,
-    pub(super) settings: &'a Settings,
-    pub(super) timing: Timing,
+pub(crate) struct Command<'a> {
+    pub(crate) declared: Declared,
+    pub(crate) jobs: &'a [Job],
+    pub(crate) batch: &'a Batch,
+    pub(crate) settings: &'a Settings,
+    pub(crate) timing: Timing,
 }
 
 impl Command<'_> {
     /// `EVAL` if it is to carry the script's source, and otherwise `EVALSHA`.
-    pub(super) fn write(&self, with_source: bool) -> Cmd {
+    pub(crate) fn write(&self, with_source: bool) -> Cmd {
         let Batch { operations, steps, .. } = self.batch;
         let limits = steps.iter().flat_map(|step| &operations[step.operation].limits);
         let keys: usize = limits.map(|limit| 1 + usize::from(limit.lockout != Lockout::Off)).sum();

@@ -22,11 +22,10 @@ use tokio::{
 use super::{
     connector::{moved_to, open},
     credentials::Credentials,
-    deadline::within,
-    errors,
 };
 use crate::{
     model::{Error, ErrorKind},
+    store::redis::{deadline::within, errors},
     tasks,
 };
 
@@ -54,7 +53,7 @@ struct Master {
     epoch: u64,
 }
 
-pub(super) struct Sentinels {
+pub(crate) struct Sentinels {
     witnesses: Vec<Witness>,
     state: watch::Sender<State>,
     generation: AtomicU64,
@@ -70,16 +69,16 @@ struct State {
 }
 
 impl Sentinels {
-    pub(super) fn new(witnesses: Vec<Witness>) -> Arc<Self> {
+    pub(crate) fn new(witnesses: Vec<Witness>) -> Arc<Self> {
         let (state, generation) = Default::default();
         Arc::new(Self { witnesses, state, generation, watchers: Once::new() })
     }
 
-    pub(super) fn generation(&self) -> u64 {
+    pub(crate) fn generation(&self) -> u64 {
         self.generation.load(Ordering::Relaxed)
     }
 
-    pub(super) async fn connect(
+    pub(crate) async fn connect(
         self: &Arc<Self>,
         login: Option<&Credentials>,
     ) -> Result<MultiplexedConnection, Error> {

@@ -8,25 +8,24 @@ use std::{
 
 use tokio::sync::oneshot;
 
-use super::sharding::Grouping;
 use crate::{
     algorithm::script,
     model::{Check, Error, ErrorKind, PendingDecision, Progress},
-    store::{Action, Answer, Failure},
+    store::{Action, Answer, Failure, redis::connect::sharding::Grouping},
 };
 
-pub(super) struct Job {
-    pub(super) action: Action,
-    pub(super) pending: PendingDecision,
-    /// On the [`RunningClock`](super::deadline::RunningClock) of its queue. Outside a queue, it is
+pub(crate) struct Job {
+    pub(crate) action: Action,
+    pub(crate) pending: PendingDecision,
+    /// On the [`RunningClock`](crate::store::redis::deadline::RunningClock) of its queue. Outside a queue, it is
     /// the time that the job has left.
-    pub(super) deadline: Duration,
+    pub(crate) deadline: Duration,
     /// It has been sent, and Redis has not said that it did not run.
-    pub(super) may_have_run: bool,
+    pub(crate) may_have_run: bool,
     /// Sent here by an `ASK` redirection.
-    pub(super) is_asking: bool,
+    pub(crate) is_asking: bool,
     /// A Cluster node has turned it away before, so it declares its keys.
-    pub(super) was_redirected: bool,
+    pub(crate) was_redirected: bool,
     /// `None` once it has been answered.
     answer: Option<oneshot::Sender<(Answer, Duration)>>,
 }
@@ -35,7 +34,7 @@ pub(super) struct Job {
 pub(crate) struct JobReply(oneshot::Receiver<(Answer, Duration)>);
 
 impl Job {
-    pub(super) fn new(
+    pub(crate) fn new(
         action: Action,
         pending: PendingDecision,
         time_left: Duration,
@@ -53,24 +52,24 @@ impl Job {
         (job, JobReply(reply))
     }
 
-    pub(super) fn is_answered(&self) -> bool {
+    pub(crate) fn is_answered(&self) -> bool {
         self.answer.is_none()
     }
 
     /// Whether it should be sent. An adjustment should even if its caller has left.
-    pub(super) fn is_wanted(&self) -> bool {
+    pub(crate) fn is_wanted(&self) -> bool {
         self.answer.as_ref().is_some_and(|answer| !self.action.is_decision() || !answer.is_closed())
     }
 
     /// The group of its checks, unless they are in several.
-    pub(super) fn group(&self, grouping: Grouping) -> Option<u64> {
+    pub(crate) fn group(&self, grouping: Grouping) -> Option<u64> {
         let mut groups = self.pending.checks().map(|check| grouping.group(check));
         let first = groups.next().unwrap_or(0);
         groups.all(|other| other == first).then_some(first)
     }
 
     /// Roughly its time in the script, with a fixed window as 1.
-    pub(super) fn weight(&self) -> usize {
+    pub(crate) fn weight(&self) -> usize {
         let weigh = |check: &Check| {
             let script = script(check.rule.quota().algorithm());
             if matches!(self.action, Action::Refund(_)) {
@@ -82,13 +81,13 @@ impl Job {
         self.pending.checks().map(weigh).sum()
     }
 
-    pub(super) fn succeed(mut self, now: Duration) {
+    pub(crate) fn succeed(mut self, now: Duration) {
         let pending = std::mem::take(&mut self.pending);
         self.answer(Ok(pending), now);
     }
 
     /// The job keeps its checks, as its batch may still be waiting for a reply.
-    pub(super) fn fail(&mut self, error: &Error, now: Duration) {
+    pub(crate) fn fail(&mut self, error: &Error, now: Duration) {
         if self.is_answered() {
             return;
         }
@@ -98,7 +97,7 @@ impl Job {
         self.answer(Err(Failure { error: error.clone(), pending }), now);
     }
 
-    pub(super) fn answer(&mut self, answer: Answer, now: Duration) {
+    pub(crate) fn answer(&mut self, answer: Answer, now: Duration) {
         if let Some(sender) = self.answer.take() {
             // The caller may have left.
             let _ = sender.send((answer, self.deadline.saturating_sub(now)));
@@ -115,7 +114,7 @@ impl Drop for Job {
     }
 }
 
-pub(super) fn runtime_ended() -> Error {
+pub(crate) fn runtime_ended() -> Error {
     Error::new(ErrorKind::Connection, "no tokio runtime is running to talk to Redis")
 }
 

@@ -6,24 +6,26 @@ use futures_util::future::join_all;
 use redis::{Cmd, FromRedisValue, cmd};
 use tokio::time::{Instant, timeout};
 
-use super::{
-    CONNECT_TIMEOUT, Redis, Servers, errors,
-    job::runtime_ended,
-    names,
-    node::{Node, Topology},
-    sharding::Grouping,
-};
 use crate::{
     algorithm::{AnyUsage, Limit, Stored, StoredEntry},
     clock::TimeSource,
     model::{Check, Error, ErrorKind, Key, Outcome, PendingDecision},
     store::{
         Action,
-        board::{
+        judge::{Lock, Reading, judge},
+        operator_data::{
             Asking, Board, CONTROLS, Change, Entries, LIFTED_MEMORY_MS, MAX_CONTROLS, ServerFacts,
             Write, too_many_controls,
         },
-        judge::{Lock, Reading, judge},
+        redis::{
+            CONNECT_TIMEOUT, Redis, Servers,
+            connect::sharding::Grouping,
+            errors, names,
+            send::{
+                job::runtime_ended,
+                node::{Node, Topology},
+            },
+        },
         time::Moment,
     },
     tasks,
@@ -241,7 +243,7 @@ async fn run<T: FromRedisValue>(node: &Node, command: &Cmd) -> Result<T, Error> 
             node.plain.discard();
         }
         if node.topology.is_none() && errors::is_redirection(&error) {
-            return super::server::not_a_cluster();
+            return crate::store::redis::connect::server::not_a_cluster();
         }
         error.about(&node.name)
     })

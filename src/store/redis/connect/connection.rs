@@ -9,10 +9,12 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{
     credentials::{Credentials, callback_is_silent},
-    errors,
     server::Server,
 };
-use crate::model::{Error, ErrorKind};
+use crate::{
+    model::{Error, ErrorKind},
+    store::redis::errors,
+};
 
 /// A connection that has been quiet this long is tested before use.
 const QUIET: Duration = Duration::from_micros(500);
@@ -23,7 +25,7 @@ const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(10);
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
 
-pub(super) struct Connection {
+pub(crate) struct Connection {
     server: Arc<Server>,
     open: Mutex<Option<Open>>,
     /// Lets one batch connect while the others wait for it.
@@ -49,15 +51,15 @@ struct Open {
 }
 
 impl Connection {
-    pub(super) fn new(server: Arc<Server>) -> Arc<Self> {
+    pub(crate) fn new(server: Arc<Server>) -> Arc<Self> {
         Self::closed(server, Purpose::Main)
     }
 
-    pub(super) fn spare(server: Arc<Server>) -> Arc<Self> {
+    pub(crate) fn spare(server: Arc<Server>) -> Arc<Self> {
         Self::closed(server, Purpose::Spare)
     }
 
-    pub(super) fn plain(server: Arc<Server>) -> Arc<Self> {
+    pub(crate) fn plain(server: Arc<Server>) -> Arc<Self> {
         Self::closed(server, Purpose::Plain)
     }
 
@@ -66,12 +68,12 @@ impl Connection {
         Arc::new(Self { server, open, connecting, purpose, tried })
     }
 
-    pub(super) fn is_open(&self) -> bool {
+    pub(crate) fn is_open(&self) -> bool {
         self.open().is_some()
     }
 
     /// Starts to connect, unless that was tried a moment ago. Returns whether it did.
-    pub(super) fn open_soon(self: &Arc<Self>) -> bool {
+    pub(crate) fn open_soon(self: &Arc<Self>) -> bool {
         let mut tried = self.tried.lock();
         if tried.is_some_and(|tried| tried.elapsed() < ATTEMPT_TIMEOUT) {
             return false;
@@ -84,7 +86,7 @@ impl Connection {
 
     /// The caller keeps the deadline. An attempt goes on if the caller gives up, so that a handshake
     /// which takes longer than a check may is not started anew for ever.
-    pub(super) async fn get(self: &Arc<Self>) -> Result<MultiplexedConnection, Error> {
+    pub(crate) async fn get(self: &Arc<Self>) -> Result<MultiplexedConnection, Error> {
         loop {
             if let Some(connection) = self.open() {
                 return Ok(connection);
@@ -106,12 +108,12 @@ impl Connection {
         }
     }
 
-    pub(super) fn discard(&self) {
+    pub(crate) fn discard(&self) {
         self.open.lock().take();
     }
 
     /// Logs in again, if it is open. If Redis does not answer, the next check connects anew.
-    pub(super) async fn log_in(&self, credentials: &Credentials) -> Result<(), Error> {
+    pub(crate) async fn log_in(&self, credentials: &Credentials) -> Result<(), Error> {
         let Some(mut connection) = self.open.lock().as_ref().map(|open| open.connection.clone())
         else {
             return Ok(());
@@ -125,7 +127,7 @@ impl Connection {
     }
 
     /// The error for having waited `waited` in vain.
-    pub(super) fn explain_silence(&self, waited: Duration) -> Error {
+    pub(crate) fn explain_silence(&self, waited: Duration) -> Error {
         let (error, authenticator) =
             (errors::timed_out(waited), &self.server.settings.authenticator);
         if self.open.lock().is_some() {

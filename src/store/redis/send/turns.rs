@@ -12,7 +12,7 @@ use crate::{
 /// Decides `job` in turns, one for each `group` of its checks, by giving new jobs to `submit`.
 ///
 /// It runs as a task, since a caller who leaves must not stop the refunds of a denial.
-pub(super) fn spawn(
+pub(crate) fn spawn(
     mut job: Job,
     timeout: Duration,
     group: impl Fn(&Check) -> u64,
@@ -94,7 +94,10 @@ fn is_shadow(turn: &PendingDecision) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Key, Quota, Rule};
+    use crate::{
+        model::{Key, Quota, Rule},
+        store::redis::connect::sharding::Grouping,
+    };
 
     #[test]
     fn a_partition_shares_a_turn_and_what_is_hard_to_refund_comes_late() {
@@ -107,10 +110,7 @@ mod tests {
         ]);
         let keys = |turn: &PendingDecision| turn.checks().map(|check| check.key.text()).collect();
         let order: Vec<String> =
-            turns(&pending, |check| super::super::sharding::Grouping::ByTag.group(check))
-                .iter()
-                .map(keys)
-                .collect();
+            turns(&pending, |check| Grouping::ByTag.group(check)).iter().map(keys).collect();
         assert_eq!(order, ["t:alicet:acme", "t:queue", "t:trial"]);
     }
 }

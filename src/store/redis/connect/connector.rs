@@ -14,8 +14,11 @@ use redis::{
 };
 use tokio::{io::AsyncReadExt, net::TcpStream, time::timeout};
 
-use super::{credentials::Credentials, errors, sentinel::Sentinels};
-use crate::model::{Error, ErrorKind};
+use super::{credentials::Credentials, sentinel::Sentinels};
+use crate::{
+    model::{Error, ErrorKind},
+    store::redis::errors,
+};
 
 /// The limiter has its own deadline, and the client's must not come first.
 const NO_TIMEOUT: Duration = Duration::from_secs(86_400);
@@ -41,7 +44,7 @@ where
 }
 
 #[allow(clippy::large_enum_variant, reason = "there is one for each server, made once")]
-pub(super) enum Connector {
+pub(crate) enum Connector {
     Pool(Arc<dyn AnyPool>),
     Direct {
         server: ConnectionInfo,
@@ -54,7 +57,7 @@ pub(super) enum Connector {
 impl Connector {
     /// An error of the kind `Timeout` ends only this attempt: the client gives up after a second,
     /// which a pool's manager does not let us change.
-    pub(super) async fn connect(
+    pub(crate) async fn connect(
         &self,
         login: Option<&Credentials>,
     ) -> Result<MultiplexedConnection, Error> {
@@ -84,12 +87,12 @@ impl Connector {
         Ok(connection)
     }
 
-    pub(super) fn is_pool(&self) -> bool {
+    pub(crate) fn is_pool(&self) -> bool {
         matches!(self, Self::Pool(_))
     }
 
     /// Goes up when the server is replaced by another.
-    pub(super) fn generation(&self) -> u64 {
+    pub(crate) fn generation(&self) -> u64 {
         match self {
             Self::Sentinel(sentinels) => sentinels.generation(),
             Self::Pool(_) | Self::Direct { .. } => 0,
@@ -97,7 +100,7 @@ impl Connector {
     }
 
     /// Adds the likely cause to an error of a new connection.
-    pub(super) async fn explain(&self, error: Error) -> Error {
+    pub(crate) async fn explain(&self, error: Error) -> Error {
         let server = match self {
             Self::Direct { server, .. } => Some(server),
             Self::Pool(_) | Self::Sentinel(_) => None,
@@ -123,14 +126,14 @@ impl Connector {
     }
 
     /// What else a silent server can mean.
-    pub(super) fn advice_on_silence(&self) -> Option<&'static str> {
+    pub(crate) fn advice_on_silence(&self) -> Option<&'static str> {
         let Self::Direct { server, .. } = self else { return None };
         matches!(server.addr(), ConnectionAddr::TcpTls { .. })
             .then_some("if this port does not speak TLS, write redis:// for rediss://")
     }
 }
 
-pub(super) async fn open(
+pub(crate) async fn open(
     server: &ConnectionInfo,
     login: Option<&Credentials>,
     certificate_name: Option<&str>,
@@ -162,7 +165,7 @@ pub(super) async fn open(
 }
 
 /// The same login and TLS settings, for another host and port.
-pub(super) fn moved_to(server: &ConnectionInfo, new_host: &str, new_port: u16) -> ConnectionInfo {
+pub(crate) fn moved_to(server: &ConnectionInfo, new_host: &str, new_port: u16) -> ConnectionInfo {
     let mut address = server.addr().clone();
     if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } =
         &mut address

@@ -4,20 +4,20 @@ use std::sync::LazyLock;
 
 use crate::{algorithm, model::Algorithm};
 
-const DIGITS: &str = include_str!("../../../lua/digits.lua");
+const DIGITS: &str = include_str!("../../../../lua/digits.lua");
 const SHARED_MODULES: [(&str, &str); 3] = [
-    ("steps", include_str!("../../../lua/steps.lua")),
-    ("stored", include_str!("../../../lua/stored.lua")),
-    ("lockout", include_str!("../../../lua/lockout.lua")),
+    ("steps", include_str!("../../../../lua/steps.lua")),
+    ("stored", include_str!("../../../../lua/stored.lua")),
+    ("lockout", include_str!("../../../../lua/lockout.lua")),
 ];
-const DRIVER: &str = include_str!("../../../lua/driver.lua");
+const DRIVER: &str = include_str!("../../../../lua/driver.lua");
 
-pub(super) struct Script {
-    pub(super) source: String,
-    pub(super) sha1: String,
+pub(crate) struct Script {
+    pub(crate) source: String,
+    pub(crate) sha1: String,
 }
 
-pub(super) static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
+pub(crate) static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
     let algorithms =
         Algorithm::ALL.iter().map(|each| (each.word(), algorithm::script(*each).source));
     let modules: String = algorithms

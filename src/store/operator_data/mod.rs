@@ -1,5 +1,8 @@
 //! Where instances and operators leave things for each other. No request waits for it.
 
+pub(crate) mod memory;
+mod redis;
+
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -62,7 +65,7 @@ pub(crate) struct ServerFacts {
     pub(crate) name: String,
     pub(crate) round_trip: Result<Duration, Error>,
     /// `None` if the server does not say, as a proxy does not.
-    pub(crate) info: Option<redis::InfoDict>,
+    pub(crate) info: Option<::redis::InfoDict>,
     /// The server's clock less this machine's.
     pub(crate) clock_offset_ms: Option<i64>,
     /// Whether the keys of different callers can be on different shards.

@@ -17,10 +17,9 @@ use tokio::{runtime, time::Instant};
 use super::{
     batch::MAX_JOBS,
     connections::{Claim, Connections},
-    deadline::RunningClock,
     job::Job,
-    server::Server,
 };
+use crate::store::redis::{connect::server::Server, deadline::RunningClock};
 
 /// Larger batches overlap less, and are no faster.
 const BATCH_JOBS: usize = 96;
@@ -35,11 +34,11 @@ const MAX_WORKERS: usize = 32;
 /// Behind a long round trip, a job that has waited this long leaves with the next to arrive.
 const PATIENCE: Duration = Duration::from_millis(1);
 
-pub(super) struct Queue {
-    pub(super) runtime: runtime::Id,
-    pub(super) connections: Connections,
-    pub(super) clock: RunningClock,
-    pub(super) jobs: VecDeque<Job>,
+pub(crate) struct Queue {
+    pub(crate) runtime: runtime::Id,
+    pub(crate) connections: Connections,
+    pub(crate) clock: RunningClock,
+    pub(crate) jobs: VecDeque<Job>,
     /// Workers that have taken a batch and not finished it.
     running: usize,
     /// For each worker that has not run yet, the thread that spawned it.
@@ -53,7 +52,7 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub(super) fn new(runtime: runtime::Id, server: &Arc<Server>) -> Self {
+    pub(crate) fn new(runtime: runtime::Id, server: &Arc<Server>) -> Self {
         let (clock, jobs, starting) =
             (RunningClock::new(server.settings.timeout), VecDeque::new(), Vec::new());
         Self {
@@ -69,11 +68,11 @@ impl Queue {
         }
     }
 
-    pub(super) fn is_idle(&self) -> bool {
+    pub(crate) fn is_idle(&self) -> bool {
         self.running == 0 && self.starting.is_empty()
     }
 
-    pub(super) fn push(&mut self, mut job: Job, now: Instant) {
+    pub(crate) fn push(&mut self, mut job: Job, now: Instant) {
         job.deadline += if self.is_idle() { self.clock.beat(now) } else { self.clock.time_at(now) };
         if self.in_flight + self.jobs.len() >= LIGHT_LOAD {
             self.heavy_until = job.deadline + HEAVY_FOR;
@@ -91,7 +90,7 @@ impl Queue {
     ///
     /// A task cannot be taken from the thread that has just spawned it, and that thread may block.
     /// So a worker that another thread has spawned is relied on only once it runs.
-    pub(super) fn hire(&mut self) -> Option<ThreadId> {
+    pub(crate) fn hire(&mut self) -> Option<ThreadId> {
         if self.running >= MAX_WORKERS || !self.is_due() {
             return None;
         }
@@ -103,12 +102,12 @@ impl Queue {
         Some(this_thread)
     }
 
-    pub(super) fn worker_has_started(&mut self, spawned_by: ThreadId) {
+    pub(crate) fn worker_has_started(&mut self, spawned_by: ThreadId) {
         self.starting.retain(|thread| *thread != spawned_by);
     }
 
     /// The next batch, if one is due. It must end in [`finish`](Self::finish).
-    pub(super) fn take(&mut self) -> Option<(Vec<Job>, Claim)> {
+    pub(crate) fn take(&mut self) -> Option<(Vec<Job>, Claim)> {
         if !self.is_due() {
             return None;
         }
@@ -124,13 +123,13 @@ impl Queue {
         Some((self.jobs.drain(..size).collect(), claim))
     }
 
-    pub(super) fn finish(&mut self, size: usize, claim_id: u64) {
+    pub(crate) fn finish(&mut self, size: usize, claim_id: u64) {
         self.connections.release(claim_id);
         (self.running, self.in_flight) = (self.running - 1, self.in_flight - size);
     }
 
     /// Whether the load is heavy, and the jobs are due only since nothing is in flight.
-    pub(super) fn expects_more(&self) -> bool {
+    pub(crate) fn expects_more(&self) -> bool {
         self.is_heavy() && self.jobs.len() < LIGHT_LOAD
     }
 

@@ -10,15 +10,12 @@ use futures_util::FutureExt;
 use parking_lot::Mutex;
 
 use super::{
-    Action, CounterStore,
-    board::{
-        Asking, Board, CONTROLS, Change, Entries, MAX_CONTROLS, ServerFacts, Write,
-        too_many_controls,
-    },
+    Asking, Board, CONTROLS, Change, Entries, MAX_CONTROLS, ServerFacts, Write, too_many_controls,
 };
 use crate::{
     clock::Clock,
     model::{Check, Outcome},
+    store::{Action, CounterStore},
 };
 
 const SWEEP_PAUSE_MS: u64 = 1_000;

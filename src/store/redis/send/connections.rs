@@ -6,12 +6,13 @@
 
 use std::sync::Arc;
 
-use super::{connection::Connection, job::Job, server::Server};
+use super::job::Job;
+use crate::store::redis::connect::{connection::Connection, server::Server};
 
 /// At 5,000 checks a second and a round trip of a millisecond, about six calls are in flight.
 const MAX_POOLED: usize = 8;
 
-pub(super) struct Connections {
+pub(crate) struct Connections {
     server: Arc<Server>,
     /// The first is the main one, and the others are spares.
     all: Vec<Arc<Connection>>,
@@ -27,13 +28,13 @@ struct InFlight {
 }
 
 /// A batch's claim on a connection. It must end in [`Connections::release`].
-pub(super) struct Claim {
-    pub(super) id: u64,
-    pub(super) connection: Arc<Connection>,
+pub(crate) struct Claim {
+    pub(crate) id: u64,
+    pub(crate) connection: Arc<Connection>,
 }
 
 impl Connections {
-    pub(super) fn new(server: Arc<Server>) -> Self {
+    pub(crate) fn new(server: Arc<Server>) -> Self {
         Self {
             all: vec![Connection::new(server.clone())],
             server,
@@ -42,12 +43,12 @@ impl Connections {
         }
     }
 
-    pub(super) fn main(&self) -> Arc<Connection> {
+    pub(crate) fn main(&self) -> Arc<Connection> {
         self.all[0].clone()
     }
 
     /// `None` if the jobs must wait, because their counters are in flight on two connections.
-    pub(super) fn claim<'a>(
+    pub(crate) fn claim<'a>(
         &mut self,
         jobs: impl Iterator<Item = &'a Job>,
         is_light: bool,
@@ -77,7 +78,7 @@ impl Connections {
         Some(Claim { id: self.next_id, connection: self.all[connection].clone() })
     }
 
-    pub(super) fn release(&mut self, claim_id: u64) {
+    pub(crate) fn release(&mut self, claim_id: u64) {
         self.in_flight.retain(|batch| batch.id != claim_id);
     }
 

@@ -11,13 +11,13 @@ use crate::{
 };
 
 /// The most jobs in a batch, so that an operation's number and a step's callers each fit a byte.
-pub(super) const MAX_JOBS: usize = u8::MAX as usize;
+pub(crate) const MAX_JOBS: usize = u8::MAX as usize;
 
-pub(super) struct Batch {
-    pub(super) operations: Vec<Operation>,
-    pub(super) steps: Vec<Step>,
+pub(crate) struct Batch {
+    pub(crate) operations: Vec<Operation>,
+    pub(crate) steps: Vec<Step>,
     /// For each job, its index in `steps`.
-    pub(super) step_of_job: Vec<usize>,
+    pub(crate) step_of_job: Vec<usize>,
     /// The windows that have no number, in the order of the steps. They are left out of the
     /// operations, so that callers with different anchors share one.
     own_windows: Vec<Window>,
@@ -25,24 +25,24 @@ pub(super) struct Batch {
 
 /// What is done, apart from the counters that it is done to.
 #[derive(PartialEq)]
-pub(super) struct Operation {
-    pub(super) action: Action,
-    pub(super) limits: SmallVec<[Limit; 2]>,
+pub(crate) struct Operation {
+    pub(crate) action: Action,
+    pub(crate) limits: SmallVec<[Limit; 2]>,
 }
 
 /// One operation on the same counters, for one or more jobs.
-pub(super) struct Step {
+pub(crate) struct Step {
     /// An index in `operations`.
-    pub(super) operation: usize,
-    pub(super) first_job: usize,
-    pub(super) callers: u8,
+    pub(crate) operation: usize,
+    pub(crate) first_job: usize,
+    pub(crate) callers: u8,
     /// An index in `own_windows`.
     first_own_window: usize,
 }
 
 impl Batch {
     /// The batch for at most [`MAX_JOBS`] jobs, with the windows of time `now`.
-    pub(super) fn new(jobs: &[Job], now: u64) -> Self {
+    pub(crate) fn new(jobs: &[Job], now: u64) -> Self {
         let mut batch = Self {
             operations: Vec::new(),
             own_windows: Vec::new(),
@@ -74,7 +74,7 @@ impl Batch {
     }
 
     /// The limit of each of the step's checks, with its window.
-    pub(super) fn limits(&self, step: &Step) -> impl Iterator<Item = Limit> {
+    pub(crate) fn limits(&self, step: &Step) -> impl Iterator<Item = Limit> {
         let mut own_windows = self.own_windows.iter().skip(step.first_own_window);
         self.operations[step.operation].limits.iter().map(move |limit| {
             let own = if has_own_window(limit) { own_windows.next() } else { None };
@@ -83,7 +83,7 @@ impl Batch {
     }
 
     /// The times from which and up to which every window that must be the present one is.
-    pub(super) fn valid_times(&self) -> (u64, u64) {
+    pub(crate) fn valid_times(&self) -> (u64, u64) {
         let (mut from, mut to) = (0, u64::MAX);
         // Unless windows are the steps' own, the first step of each operation speaks for the rest.
         let mut operations_seen = 0;
@@ -146,7 +146,7 @@ fn may_merge(job: &Job, earlier: &Job) -> bool {
 }
 
 impl Operation {
-    pub(super) fn new(action: Action, pending: &PendingDecision, now: u64) -> Self {
+    pub(crate) fn new(action: Action, pending: &PendingDecision, now: u64) -> Self {
         let limit = |outcome: &Outcome| {
             let windows = script(outcome.check.rule.quota().algorithm()).windows;
             let time = match action {

@@ -6,24 +6,26 @@ use redis::{Pipeline, ServerError, Value};
 use tokio::time::Instant;
 
 use super::{
-    GRACE_MS,
     batch::Batch,
     command::{Command, Declared, Timing},
-    connection::Connection,
-    deadline::{interval, wait_a_beat},
-    errors,
     job::Job,
     reply::ScriptReply,
-    server::Server,
-    sharding::Grouping,
 };
 use crate::{
     model::{Error, ErrorKind},
-    store::last_seen::RoundTrip,
+    store::{
+        last_seen::RoundTrip,
+        redis::{
+            GRACE_MS,
+            connect::{connection::Connection, server::Server, sharding::Grouping},
+            deadline::{interval, wait_a_beat},
+            errors,
+        },
+    },
     telemetry,
 };
 
-pub(super) struct Exchange<'a> {
+pub(crate) struct Exchange<'a> {
     server: &'a Server,
     connection: &'a Arc<Connection>,
     /// Beats the clock that the jobs' deadlines are on, and gives its time.
@@ -39,12 +41,12 @@ pub(super) struct Exchange<'a> {
     /// The event at which the calls were last sent, for the table of what was last seen.
     sent_event: u64,
     /// Jobs that have not run, and must go another way. Each has the time that it has left.
-    pub(super) detours: Vec<(Job, Detour)>,
+    pub(crate) detours: Vec<(Job, Detour)>,
     /// Errors that concern single jobs, which have been answered with them.
-    pub(super) faults: Vec<Error>,
+    pub(crate) faults: Vec<Error>,
 }
 
-pub(super) enum Detour {
+pub(crate) enum Detour {
     /// Its checks cannot share a call.
     InTurn(Grouping),
     /// A Cluster node answered `MOVED`, `ASK` or `TRYAGAIN`.
@@ -53,7 +55,7 @@ pub(super) enum Detour {
     Elsewhere,
 }
 
-pub(super) enum Interruption {
+pub(crate) enum Interruption {
     /// These jobs fail, but the next may well succeed.
     Passing(Error),
     /// The server cannot be reached, or cannot serve.
@@ -61,7 +63,7 @@ pub(super) enum Interruption {
 }
 
 impl<'a> Exchange<'a> {
-    pub(super) fn new(
+    pub(crate) fn new(
         server: &'a Server,
         connection: &'a Arc<Connection>,
         jobs: Vec<Job>,
@@ -86,7 +88,7 @@ impl<'a> Exchange<'a> {
 
     /// A job is sent again only after the server has said that it did not run. After an
     /// interruption, the caller must [`fail`](Self::fail) those that are left.
-    pub(super) async fn run(&mut self) -> Result<(), Interruption> {
+    pub(crate) async fn run(&mut self) -> Result<(), Interruption> {
         while !self.calls.is_empty() {
             let mut connection =
                 self.wait_for(self.connection.get()).await?.map_err(Interruption::Outage)?;
@@ -131,7 +133,7 @@ impl<'a> Exchange<'a> {
         Ok(())
     }
 
-    pub(super) fn fail(&mut self, error: &Error) {
+    pub(crate) fn fail(&mut self, error: &Error) {
         self.calls.drain(..).flatten().for_each(|mut job| job.fail(error, self.now));
     }
 

@@ -1,0 +1,11 @@
+//! Reaching one server: its address, its login, its sharding and its clock.
+
+pub(crate) mod connection;
+pub(crate) mod connector;
+pub(crate) mod credentials;
+pub(crate) mod sentinel;
+pub(crate) mod server;
+pub(crate) mod sharding;
+#[cfg(feature = "tls")]
+mod tls;
+pub(crate) mod url;

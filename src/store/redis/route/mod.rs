@@ -1,0 +1,4 @@
+//! Finding the server that holds a key.
+
+pub(crate) mod cluster;
+mod migration;

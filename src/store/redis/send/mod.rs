@@ -1,0 +1,16 @@
+//! Sending work to one server.
+//!
+//! A [`job`] waits in a [`queue`] of its [`node`]. An [`exchange`] merges it into a [`batch`], writes
+//! that as a [`command`], sends it, and answers it from the [`reply`].
+
+pub(crate) mod batch;
+mod breaker;
+pub(crate) mod command;
+mod connections;
+mod exchange;
+pub(crate) mod job;
+pub(crate) mod node;
+mod queue;
+mod reply;
+mod script;
+pub(crate) mod turns;

@@ -13,13 +13,14 @@ mod time;
 use std::{
     pin::Pin,
     task::{Context, Poll},
+    time::Duration,
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
-use tokio::time::Instant;
+use tokio::{sync::oneshot, time::Instant};
 
 pub(crate) use self::{debts::Repayment, last_seen::LastSeen, local::LocalStore};
-use crate::model::{Check, Error, PendingDecision, Progress, Receipt};
+use crate::model::{Check, Error, ErrorKind, PendingDecision, Progress, Receipt};
 
 pub(crate) trait CounterStore: Send + Sync {
     /// Starts `action` at once, whether or not the reply is polled. The reply comes by the
@@ -70,8 +71,11 @@ impl Action {
 pub(crate) enum Reply {
     /// `None` once it has been taken.
     Ready(Option<Answer>),
-    Queued(redis::JobReply),
+    Queued(QueuedAnswer),
 }
+
+/// An answer that is still to come, with how much of its deadline was left.
+pub(crate) struct QueuedAnswer(oneshot::Receiver<(Answer, Duration)>);
 
 pub(crate) type Answer = Result<PendingDecision, Failure>;
 
@@ -89,6 +93,22 @@ impl Failure {
             .iter_mut()
             .for_each(|outcome| outcome.progress = Progress::MayHaveRun);
         Self { error, pending }
+    }
+}
+
+fn runtime_ended() -> Error {
+    Error::new(ErrorKind::Connection, "no tokio runtime is running to talk to Redis")
+}
+
+impl Future for QueuedAnswer {
+    type Output = (Answer, Duration);
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        // Every job answers, at the latest when it is dropped.
+        let lost = |_| {
+            (Err(Failure { error: runtime_ended(), pending: Default::default() }), Duration::ZERO)
+        };
+        Pin::new(&mut self.0).poll(cx).map(|answer| answer.unwrap_or_else(lost))
     }
 }
 

@@ -21,11 +21,9 @@ use crate::{
             CONNECT_TIMEOUT, Redis, Servers,
             connect::sharding::Grouping,
             errors, names,
-            send::{
-                job::runtime_ended,
-                node::{Node, Topology},
-            },
+            send::node::{Node, Topology},
         },
+        runtime_ended,
         time::Moment,
     },
     tasks,
@@ -243,7 +241,7 @@ async fn run<T: FromRedisValue>(node: &Node, command: &Cmd) -> Result<T, Error> 
             node.plain.discard();
         }
         if node.topology.is_none() && errors::is_redirection(&error) {
-            return crate::store::redis::connect::server::not_a_cluster();
+            return errors::not_a_cluster();
         }
         error.about(&node.name)
     })

@@ -141,6 +141,14 @@ pub(crate) fn timed_out(timeout: Duration) -> Error {
     Error::new(ErrorKind::Timeout, format_args!("Redis did not answer within {timeout:?}"))
 }
 
+/// The error for a redirection that nothing will follow.
+pub(crate) fn not_a_cluster() -> Error {
+    Error::new(
+        ErrorKind::InvalidInput,
+        "this Redis is a Cluster node; connect with a redis+cluster:// URL or Store::cluster",
+    )
+}
+
 fn refused(message: &str, advice: &str) -> Error {
     let message = message.trim_end_matches('.');
     Error::new(ErrorKind::Authentication, format_args!("Redis refused access: {message}; {advice}"))

@@ -16,72 +16,29 @@ use futures_util::{
     FutureExt,
     future::{BoxFuture, join_all},
 };
-use redis::ConnectionInfo;
 use tokio::time::Instant;
 
 pub use self::connect::credentials::Credentials;
+pub(crate) use self::connect::{
+    credentials::{Authenticator, Callback},
+    endpoint::Target,
+    sentinel::Witness,
+    settings::{GRACE_MS, Settings},
+    url::Tls,
+};
 use self::{
-    connect::{
-        connector::{AnyPool, Connector},
-        sentinel::Sentinels,
-        server::Server,
-    },
+    connect::{connector::Connector, sentinel::Sentinels, server::Server},
     route::cluster::Cluster,
-    send::{
-        job::{Job, runtime_ended},
-        node::Node,
-    },
+    send::{job::Job, node::Node},
 };
-pub(crate) use self::{
-    connect::{
-        credentials::{Authenticator, Callback},
-        sentinel::Witness,
-        url::Tls,
-    },
-    send::job::JobReply,
-};
-use super::{Action, CounterStore, LastSeen, Reply};
+use super::{Action, CounterStore, Reply, runtime_ended};
 use crate::{
-    clock::{Clock, TimeSource},
     model::{Check, Error, ErrorKind, Key, PendingDecision},
     tasks, telemetry,
 };
 
-/// How long a key outlives its use, so that a batch which is late still finds it.
-pub(crate) const GRACE_MS: u64 = 1_000;
 /// How long `connect` waits for a connection.
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-
-pub(crate) struct Settings {
-    pub(crate) prefix: String,
-    pub(crate) timeout: Duration,
-    pub(crate) max_queue: usize,
-    pub(crate) grace_ms: u64,
-    pub(crate) clock: Clock,
-    pub(crate) time_source: TimeSource,
-    pub(crate) is_sharded: bool,
-    pub(crate) authenticator: Option<Arc<Authenticator>>,
-    /// Present if local limiting will need what Redis says.
-    pub(crate) last_seen: Option<Arc<LastSeen>>,
-}
-
-/// Which servers to talk to.
-#[derive(Clone)]
-pub(crate) enum Target {
-    Pool(Arc<dyn AnyPool>),
-    Direct(ConnectionInfo),
-    Sentinel { name: String, witnesses: Vec<Witness> },
-    Cluster { first_seed: ConnectionInfo, others: Vec<ConnectionInfo> },
-}
-
-impl Target {
-    pub(crate) fn of_seeds(seeds: Vec<ConnectionInfo>) -> Result<Self, Error> {
-        let mut seeds = seeds.into_iter();
-        let first_seed =
-            seeds.next().ok_or_else(|| Error::invalid("a Cluster needs at least one node"))?;
-        Ok(Self::Cluster { first_seed, others: seeds.collect() })
-    }
-}
 
 #[derive(Clone)]
 pub(crate) struct Redis {
@@ -127,10 +84,7 @@ impl Redis {
     /// Connects and runs the script. On a Cluster, some primaries may be down, but none may refuse.
     async fn connect(self) -> Result<(), Error> {
         let probe = async |(node, tag): (Arc<Node>, Key)| {
-            node.clone()
-                .probe(tag, CONNECT_TIMEOUT)
-                .await
-                .map_err(|error| error.about(&node.name))?;
+            node.probe(tag, CONNECT_TIMEOUT).await.map_err(|error| error.about(&node.name))?;
             telemetry::breaker(&node.name, false);
             Ok(())
         };
@@ -155,7 +109,6 @@ impl Redis {
             let result = match node.outage() {
                 Some(outage) => Err(outage),
                 None => node
-                    .clone()
                     .probe(tag.clone(), timeout)
                     .await
                     .inspect_err(|error| node.trip(error, tag)),

@@ -2,13 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use redis::{Value, aio::MultiplexedConnection};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{
-    credentials::{Credentials, callback_is_silent},
+    credentials::{Credentials, LogsIn, callback_is_silent},
     server::Server,
 };
 use crate::{
@@ -112,20 +112,6 @@ impl Connection {
         self.open.lock().take();
     }
 
-    /// Logs in again, if it is open. If Redis does not answer, the next check connects anew.
-    pub(crate) async fn log_in(&self, credentials: &Credentials) -> Result<(), Error> {
-        let Some(mut connection) = self.open.lock().as_ref().map(|open| open.connection.clone())
-        else {
-            return Ok(());
-        };
-        match timeout(LOGIN_TIMEOUT, credentials.authenticate(&mut connection)).await {
-            Ok(Err(error)) if error.kind() == ErrorKind::Authentication => return Err(error),
-            Ok(Ok(())) => {}
-            Ok(Err(_)) | Err(_) => self.discard(),
-        }
-        Ok(())
-    }
-
     /// The error for having waited `waited` in vain.
     pub(crate) fn explain_silence(&self, waited: Duration) -> Error {
         let (error, authenticator) =
@@ -188,7 +174,7 @@ impl Connection {
         let Some(authenticator) = &self.server.settings.authenticator else {
             return connector.connect(None).await;
         };
-        authenticator.register(self);
+        authenticator.register(Arc::<Self>::downgrade(self));
         let started = Instant::now();
         match connector.connect(Some(&authenticator.get(None).await?)).await {
             // The password may have been changed before its time.
@@ -210,6 +196,25 @@ impl Connection {
         }
         *open = None;
         None
+    }
+}
+
+impl LogsIn for Connection {
+    /// Logs in again, if it is open. If Redis does not answer, the next check connects anew.
+    fn log_in<'a>(&'a self, credentials: &'a Credentials) -> BoxFuture<'a, Result<(), Error>> {
+        Box::pin(async {
+            let Some(mut connection) =
+                self.open.lock().as_ref().map(|open| open.connection.clone())
+            else {
+                return Ok(());
+            };
+            match timeout(LOGIN_TIMEOUT, credentials.authenticate(&mut connection)).await {
+                Ok(Err(error)) if error.kind() == ErrorKind::Authentication => return Err(error),
+                Ok(Ok(())) => {}
+                Ok(Err(_)) | Err(_) => self.discard(),
+            }
+            Ok(())
+        })
     }
 }
 

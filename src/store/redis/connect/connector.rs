@@ -1,20 +1,13 @@
 //! Opens a connection to one server: from a pool, at an address, or wherever Sentinels say.
 
-use std::{
-    net::{IpAddr, SocketAddr},
-    sync::Arc,
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use bb8_redis::bb8::{ManageConnection, Pool};
 use futures_util::{FutureExt, future::BoxFuture};
-use redis::{
-    AsyncConnectionConfig, Client, ConnectionAddr, ConnectionInfo, RedisError, RedisFuture,
-    RedisResult, aio::MultiplexedConnection, io::AsyncDNSResolver,
-};
+use redis::{ConnectionAddr, ConnectionInfo, RedisError, RedisResult, aio::MultiplexedConnection};
 use tokio::{io::AsyncReadExt, net::TcpStream, time::timeout};
 
-use super::{credentials::Credentials, sentinel::Sentinels};
+use super::{credentials::Credentials, dial::open, sentinel::Sentinels};
 use crate::{
     model::{Error, ErrorKind},
     store::redis::errors,
@@ -130,63 +123,6 @@ impl Connector {
         let Self::Direct { server, .. } = self else { return None };
         matches!(server.addr(), ConnectionAddr::TcpTls { .. })
             .then_some("if this port does not speak TLS, write redis:// for rediss://")
-    }
-}
-
-pub(crate) async fn open(
-    server: &ConnectionInfo,
-    login: Option<&Credentials>,
-    certificate_name: Option<&str>,
-) -> Result<MultiplexedConnection, Error> {
-    #[cfg(feature = "tls")]
-    super::tls::choose_provider();
-    let mut settings = server.redis_settings().clone();
-    if let Some(login) = login {
-        settings = login.apply_to(settings);
-    }
-    // twemproxy hangs up on CLIENT SETINFO.
-    if settings.lib_name().is_none() {
-        settings = settings.set_skip_set_lib_name();
-    }
-    // A second batch must not wait for the first one's acknowledgement.
-    let tcp = server.tcp_settings().clone().set_nodelay(true);
-    let mut server = server.clone().set_redis_settings(settings).set_tcp_settings(tcp);
-
-    let mut config = AsyncConnectionConfig::new();
-    if let (Some(name), ConnectionAddr::TcpTls { host, port, .. }) =
-        (certificate_name, server.addr())
-        && let Ok(address) = host.parse()
-    {
-        config = config.set_dns_resolver(FixedAddress(address));
-        server = moved_to(&server, name, *port);
-    }
-    let client = Client::open(server).map_err(errors::from_client)?;
-    client.get_multiplexed_async_connection_with_config(&config).await.map_err(errors::from_client)
-}
-
-/// The same login and TLS settings, for another host and port.
-pub(crate) fn moved_to(server: &ConnectionInfo, new_host: &str, new_port: u16) -> ConnectionInfo {
-    let mut address = server.addr().clone();
-    if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } =
-        &mut address
-    {
-        (*host, *port) = (new_host.to_owned(), new_port);
-    }
-    server.clone().set_addr(address)
-}
-
-/// Resolves every name to one address.
-struct FixedAddress(IpAddr);
-
-impl AsyncDNSResolver for FixedAddress {
-    fn resolve<'a, 'b: 'a>(
-        &'a self,
-        _: &'b str,
-        port: u16,
-    ) -> RedisFuture<'a, Box<dyn Iterator<Item = SocketAddr> + Send + 'a>> {
-        Box::pin(
-            async move { Ok(Box::new(std::iter::once(SocketAddr::new(self.0, port))) as Box<_>) },
-        )
     }
 }
 

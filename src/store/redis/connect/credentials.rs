@@ -12,7 +12,6 @@ use redis::{RedisConnectionInfo, aio::MultiplexedConnection};
 use tokio::time::{Instant, sleep};
 use tower::BoxError;
 
-use super::connection::Connection;
 use crate::{
     model::{Error, ErrorKind},
     store::redis::{deadline::within, errors},
@@ -77,12 +76,17 @@ impl fmt::Debug for Credentials {
 pub(crate) type Callback =
     Arc<dyn Fn() -> BoxFuture<'static, Result<Credentials, BoxError>> + Send + Sync>;
 
+/// A connection that can log in again.
+pub(crate) trait LogsIn: Send + Sync {
+    fn log_in<'a>(&'a self, credentials: &'a Credentials) -> BoxFuture<'a, Result<(), Error>>;
+}
+
 /// Shared by every connection of a limiter.
 pub(crate) struct Authenticator {
     callback: Callback,
     /// The latest credentials, and when they came. Locked while the callback runs.
     latest: tokio::sync::Mutex<Option<(Credentials, Instant)>>,
-    connections: Mutex<Vec<Weak<Connection>>>,
+    connections: Mutex<Vec<Weak<dyn LogsIn>>>,
     renewer: std::sync::Once,
     warnings: Throttle,
 }
@@ -124,8 +128,8 @@ impl Authenticator {
     }
 
     /// From now on, `connection` logs in again whenever the credentials are renewed.
-    pub(crate) fn register(&self, connection: &Arc<Connection>) {
-        let (mut connections, connection) = (self.connections.lock(), Arc::downgrade(connection));
+    pub(crate) fn register(&self, connection: Weak<dyn LogsIn>) {
+        let mut connections = self.connections.lock();
         connections.retain(|other| other.strong_count() > 0 && !other.ptr_eq(&connection));
         connections.push(connection);
     }

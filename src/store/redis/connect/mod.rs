@@ -3,8 +3,11 @@
 pub(crate) mod connection;
 pub(crate) mod connector;
 pub(crate) mod credentials;
+pub(crate) mod dial;
+pub(crate) mod endpoint;
 pub(crate) mod sentinel;
 pub(crate) mod server;
+pub(crate) mod settings;
 pub(crate) mod sharding;
 #[cfg(feature = "tls")]
 mod tls;

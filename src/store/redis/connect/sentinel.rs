@@ -20,8 +20,8 @@ use tokio::{
 };
 
 use super::{
-    connector::{moved_to, open},
     credentials::Credentials,
+    dial::{moved_to, open},
 };
 use crate::{
     model::{Error, ErrorKind},

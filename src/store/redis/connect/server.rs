@@ -14,15 +14,13 @@ use tokio::time::Instant;
 
 use super::{
     connector::Connector,
+    settings::Settings,
     sharding::{Grouping, Survey},
 };
 use crate::{
     clock::TimeSource,
     model::{Error, ErrorKind},
-    store::{
-        redis::{Settings, send::command::Timing},
-        time::Moment,
-    },
+    store::time::Moment,
 };
 
 pub(crate) struct Server {
@@ -34,6 +32,19 @@ pub(crate) struct Server {
     /// A connection that was made under an earlier generation is not used again.
     generation: AtomicU64,
     time: Mutex<ServerTime>,
+}
+
+/// What the script needs to know about time.
+#[derive(Clone, Copy)]
+pub(crate) struct Timing {
+    /// The time to use in place of Redis's.
+    pub(crate) given: Option<u64>,
+    /// The latest time seen.
+    pub(crate) floor: u64,
+    /// What the server's time is thought to be. Windows are chosen by it.
+    pub(crate) expected: u64,
+    /// How long after a window's end the script still accepts that window.
+    pub(crate) leeway: u64,
 }
 
 struct ServerTime {
@@ -124,12 +135,4 @@ impl Server {
         }
         Moment::new(shown, timing.floor)
     }
-}
-
-/// The error for a redirection that nothing will follow.
-pub(crate) fn not_a_cluster() -> Error {
-    Error::new(
-        ErrorKind::InvalidInput,
-        "this Redis is a Cluster node; connect with a redis+cluster:// URL or Store::cluster",
-    )
 }

@@ -9,7 +9,6 @@ use std::hash::{BuildHasher, RandomState};
 
 use redis::{Cmd, Pipeline, Value, aio::MultiplexedConnection};
 
-use super::server::not_a_cluster;
 use crate::{
     model::{Check, Error, HASHER},
     store::redis::{errors, names},
@@ -102,7 +101,9 @@ impl Survey<'_> {
         let taken = self.take(&keys).await?;
         for reply in [&written].into_iter().chain(&taken) {
             match reply {
-                Value::ServerError(error) if error.code() == "MOVED" => return Err(not_a_cluster()),
+                Value::ServerError(error) if error.code() == "MOVED" => {
+                    return Err(errors::not_a_cluster());
+                }
                 Value::ServerError(error) if !errors::is_cross_slot(error) => {
                     return Err(errors::from_server(error));
                 }

@@ -6,8 +6,8 @@
 use redis::{ConnectionInfo, IntoConnectionInfo, RedisConnectionInfo, RedisError};
 use url::Url;
 
-use super::sentinel::Witness;
-use crate::{model::Error, store::redis::Target};
+use super::{endpoint::Target, sentinel::Witness};
+use crate::model::Error;
 
 const SENTINEL_PORT: u16 = 26_379;
 

@@ -22,12 +22,9 @@ use super::migration::{self, Whereabouts};
 use crate::{
     model::{Check, Error, ErrorKind, Key},
     store::redis::{
-        Settings,
         connect::{
-            connection::Connection,
-            connector::{Connector, moved_to},
-            server::Server,
-            sharding::Grouping,
+            connection::Connection, connector::Connector, dial::moved_to, server::Server,
+            settings::Settings, sharding::Grouping,
         },
         deadline, errors, names,
         send::{

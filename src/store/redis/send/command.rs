@@ -12,25 +12,15 @@ use crate::{
     model::Lockout,
     store::{
         Action,
-        redis::{Settings, names},
+        redis::{
+            connect::{server::Timing, settings::Settings},
+            names,
+        },
     },
 };
 
 /// Past any real time, and exact in Lua.
 const FOREVER_MS: u64 = 1 << 52;
-
-/// What the script needs to know about time.
-#[derive(Clone, Copy)]
-pub(crate) struct Timing {
-    /// The time to use in place of Redis's.
-    pub(crate) given: Option<u64>,
-    /// The latest time seen.
-    pub(crate) floor: u64,
-    /// What the server's time is thought to be. Windows are chosen by it.
-    pub(crate) expected: u64,
-    /// How long after a window's end the script still accepts that window.
-    pub(crate) leeway: u64,
-}
 
 /// Which of a call's keys are in `KEYS`. Unless all are, they are listed after its other arguments.
 #[derive(Clone, Copy, PartialEq)]

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::{
     batch::Batch,
-    command::{Command, Declared, Timing},
+    command::{Command, Declared},
     job::Job,
     reply::ScriptReply,
 };
@@ -16,8 +16,12 @@ use crate::{
     store::{
         last_seen::RoundTrip,
         redis::{
-            GRACE_MS,
-            connect::{connection::Connection, server::Server, sharding::Grouping},
+            connect::{
+                connection::Connection,
+                server::{Server, Timing},
+                settings::GRACE_MS,
+                sharding::Grouping,
+            },
             deadline::{interval, wait_a_beat},
             errors,
         },

@@ -1,17 +1,15 @@
 //! One action on its way to Redis, and its caller's end of it.
 
-use std::{
-    pin::Pin,
-    task::{Context, Poll},
-    time::Duration,
-};
+use std::time::Duration;
 
 use tokio::sync::oneshot;
 
 use crate::{
     algorithm::script,
-    model::{Check, Error, ErrorKind, PendingDecision, Progress},
-    store::{Action, Answer, Failure, redis::connect::sharding::Grouping},
+    model::{Check, Error, PendingDecision, Progress},
+    store::{
+        Action, Answer, Failure, QueuedAnswer, redis::connect::sharding::Grouping, runtime_ended,
+    },
 };
 
 pub(crate) struct Job {
@@ -30,15 +28,12 @@ pub(crate) struct Job {
     answer: Option<oneshot::Sender<(Answer, Duration)>>,
 }
 
-/// A job's answer, and the time that it had left.
-pub(crate) struct JobReply(oneshot::Receiver<(Answer, Duration)>);
-
 impl Job {
     pub(crate) fn new(
         action: Action,
         pending: PendingDecision,
         time_left: Duration,
-    ) -> (Self, JobReply) {
+    ) -> (Self, QueuedAnswer) {
         let (answer, reply) = oneshot::channel();
         let job = Self {
             action,
@@ -49,7 +44,7 @@ impl Job {
             was_redirected: false,
             answer: Some(answer),
         };
-        (job, JobReply(reply))
+        (job, QueuedAnswer(reply))
     }
 
     pub(crate) fn is_answered(&self) -> bool {
@@ -111,21 +106,5 @@ impl Drop for Job {
         if self.answer.as_ref().is_some_and(|answer| !answer.is_closed()) {
             self.fail(&runtime_ended(), self.deadline);
         }
-    }
-}
-
-pub(crate) fn runtime_ended() -> Error {
-    Error::new(ErrorKind::Connection, "no tokio runtime is running to talk to Redis")
-}
-
-impl Future for JobReply {
-    type Output = (Answer, Duration);
-
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        // Every job answers, at the latest when it is dropped.
-        let lost = |_| {
-            (Err(Failure { error: runtime_ended(), pending: Default::default() }), Duration::ZERO)
-        };
-        Pin::new(&mut self.0).poll(cx).map(|answer| answer.unwrap_or_else(lost))
     }
 }

@@ -4,12 +4,12 @@
 //! that as a [`command`], sends it, and answers it from the [`reply`].
 
 pub(crate) mod batch;
-mod breaker;
-pub(crate) mod command;
+mod command;
 mod connections;
 mod exchange;
 pub(crate) mod job;
 pub(crate) mod node;
+mod probe;
 mod queue;
 mod reply;
 mod script;

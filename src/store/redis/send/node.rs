@@ -1,4 +1,5 @@
-//! One Redis server: its queues, the workers that empty them, and whether it is down.
+//! One Redis server: its queues, the workers that empty them, and its circuit breaker, which
+//! is open from a failure until a probe in the background succeeds.
 
 use std::{
     sync::{Arc, Weak},
@@ -10,30 +11,32 @@ use futures_util::future::BoxFuture;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::{
     runtime::{self, Handle},
-    time::Instant,
+    time::{Instant, sleep},
 };
 
 use super::{
     exchange::{Detour, Exchange, Interruption},
-    job::{Job, runtime_ended},
+    job::Job,
+    probe::probe,
     queue::Queue,
     turns,
 };
 use crate::{
     model::{Error, ErrorKind, Key},
     store::redis::{
-        connect::{
-            connection::Connection,
-            server::{Server, not_a_cluster},
-        },
-        errors,
+        connect::{connection::Connection, server::Server},
+        errors::{self, not_a_cluster},
     },
+    store::runtime_ended,
     tasks,
     telemetry::{self, Throttle},
 };
 
 /// Past this many, idle queues are dropped, since runtimes end without telling anyone.
 const MAX_QUEUES: usize = 256;
+const PROBE_PAUSE: Duration = Duration::from_millis(200);
+/// A probe may take longer to connect than a check may: nobody is waiting for it.
+const PROBE_CONNECT_TIMEOUT: Duration = Duration::from_millis(1_500);
 
 /// What a node needs from the Cluster that it is part of.
 pub(crate) trait Topology: Send + Sync {
@@ -102,6 +105,23 @@ impl Node {
     /// The connection that checks on `runtime` use.
     pub(crate) fn connection(&self, runtime: &Handle) -> Arc<Connection> {
         self.queue(&mut self.state.lock(), runtime.id()).connections.main()
+    }
+
+    /// Opens the breaker. `tag` is a key that this node holds, for the probe to write near.
+    pub(crate) fn trip(self: &Arc<Self>, error: &Error, tag: Key) {
+        telemetry::failed(error);
+        self.server.discard_connections();
+        if self.set_outage(Some(error.clone())) {
+            tracing::warn!(node = self.name, cause = %error, "Redis is unavailable; the outage policy applies");
+            telemetry::breaker(&self.name, true);
+            tasks::spawn_in_background(probe_until_back(Arc::downgrade(self), tag));
+        }
+    }
+
+    /// Tests the server on the connection that the caller's runtime uses.
+    pub(crate) async fn probe(&self, tag: Key, connect_timeout: Duration) -> Result<(), Error> {
+        let connection = self.connection(&tasks::callers_runtime().ok_or_else(runtime_ended)?);
+        probe(&self.server, &connection, tag, connect_timeout).await
     }
 
     /// Why the breaker is open, if it is.
@@ -209,6 +229,35 @@ impl Node {
                 self.warn(&error);
                 job.fail(&error, Duration::ZERO);
             }
+        }
+    }
+}
+
+async fn probe_until_back(node: Weak<Node>, tag: Key) {
+    while let Some(node) = node.upgrade() {
+        if let Some(topology) = node.topology.as_ref().and_then(Weak::upgrade) {
+            // The node's hash slots may have gone to another. If so, this node is dropped.
+            tasks::spawn(topology.refresh());
+        }
+        let Err(error) = node.probe(tag.clone(), PROBE_CONNECT_TIMEOUT).await else {
+            tracing::info!(node = node.name, "Redis is back; limits are shared again");
+            telemetry::breaker(&node.name, false);
+            node.set_outage(None);
+            return;
+        };
+        tracing::debug!(node = node.name, cause = %error, "Redis is still unavailable");
+        node.server.discard_connections();
+        node.set_outage(Some(error));
+        drop(node);
+        sleep(PROBE_PAUSE).await;
+    }
+}
+
+/// A node that has left the Cluster is no longer an outage.
+impl Drop for Node {
+    fn drop(&mut self) {
+        if self.is_down() {
+            telemetry::breaker(&self.name, false);
         }
     }
 }

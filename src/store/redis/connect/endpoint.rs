@@ -1,0 +1,24 @@
+use std::sync::Arc;
+
+use redis::ConnectionInfo;
+
+use super::{connector::AnyPool, sentinel::Witness};
+use crate::model::Error;
+
+/// Which servers to talk to.
+#[derive(Clone)]
+pub(crate) enum Target {
+    Pool(Arc<dyn AnyPool>),
+    Direct(ConnectionInfo),
+    Sentinel { name: String, witnesses: Vec<Witness> },
+    Cluster { first_seed: ConnectionInfo, others: Vec<ConnectionInfo> },
+}
+
+impl Target {
+    pub(crate) fn of_seeds(seeds: Vec<ConnectionInfo>) -> Result<Self, Error> {
+        let mut seeds = seeds.into_iter();
+        let first_seed =
+            seeds.next().ok_or_else(|| Error::invalid("a Cluster needs at least one node"))?;
+        Ok(Self::Cluster { first_seed, others: seeds.collect() })
+    }
+}

@@ -1,0 +1,52 @@
+//! Tests whether a server can count.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{
+    exchange::{Exchange, Interruption},
+    job::Job,
+};
+use crate::{
+    model::{Check, Error, Key, Quota, Rule},
+    store::{
+        Action,
+        redis::{
+            connect::{connection::Connection, server::Server},
+            deadline::{RunningClock, within},
+            errors::not_a_cluster,
+        },
+    },
+};
+
+/// Runs the script with a write near the key `tag`, since a server that is full or demoted still
+/// answers `PING`.
+///
+/// It waits `connect_timeout` for a connection, or the deadline if that is longer.
+pub(super) async fn probe(
+    server: &Server,
+    connection: &Arc<Connection>,
+    tag: Key,
+    connect_timeout: Duration,
+) -> Result<(), Error> {
+    let timeout = server.settings.timeout;
+    let connect_timeout = connect_timeout.max(timeout);
+    within(connect_timeout, connection.get())
+        .await
+        .ok_or_else(|| connection.explain_silence(connect_timeout))??;
+
+    // A shadow rule's counters are apart from those of every enforced rule.
+    let check = Check::new(Rule::new("probe", Quota::per_second(1)).shadow(), tag);
+    // Learning the time and loading the script can each take a round trip of their own.
+    let (job, _reply) = Job::new(Action::Debit, check.into(), connect_timeout.min(3 * timeout));
+    let clock = Mutex::new(RunningClock::new(timeout));
+    let beat = || clock.lock().beat(Instant::now());
+    let mut exchange = Exchange::new(server, connection, vec![job], &beat);
+    match exchange.run().await {
+        Err(Interruption::Passing(error) | Interruption::Outage(error)) => Err(error),
+        Ok(()) if !server.is_cluster_node && !exchange.detours.is_empty() => Err(not_a_cluster()),
+        Ok(()) => exchange.faults.pop().map_or(Ok(()), Err),
+    }
+}

@@ -42,7 +42,7 @@ pub struct ForwardedIp {
 }
 
 /// Where the walk through the hops ends.
-enum Found {
+enum Origin {
     Client(IpAddr),
     /// The peer sent the header, and is not trusted.
     UntrustedPeer(IpAddr),
@@ -91,28 +91,28 @@ impl ForwardedIp {
     /// ```
     pub fn client(&self, request: &Parts) -> Option<IpAddr> {
         match self.walk(request) {
-            Found::Client(address) => Some(unmapped(address)),
-            Found::UntrustedPeer(_) | Found::Proxy(_) | Found::NoPeer => None,
+            Origin::Client(address) => Some(unmapped(address)),
+            Origin::UntrustedPeer(_) | Origin::Proxy(_) | Origin::NoPeer => None,
         }
     }
 
-    fn walk(&self, request: &Parts) -> Found {
+    fn walk(&self, request: &Parts) -> Origin {
         let peer = peer::address(request);
         if !self.proxies.trusts(0, peer) {
             let found = if request.headers.contains_key(&self.header) {
-                Found::UntrustedPeer
+                Origin::UntrustedPeer
             } else {
-                Found::Client
+                Origin::Client
             };
-            return peer.map_or(Found::NoPeer, found);
+            return peer.map_or(Origin::NoPeer, found);
         }
         let (syntax, lines) = (Syntax::of(&self.header), request.headers.get_all(&self.header));
         let hops =
             lines.into_iter().rev().flat_map(|line| hops::from_right(line.as_bytes(), syntax));
-        let (mut found, mut last_address) = (Found::Proxy(peer), peer);
+        let (mut found, mut last_address) = (Origin::Proxy(peer), peer);
         for (index, hop) in hops.take(syntax.max_hops()).enumerate() {
-            let Some(address) = hop else { return Found::Proxy(last_address) };
-            (found, last_address) = (Found::Client(address), hop);
+            let Some(address) = hop else { return Origin::Proxy(last_address) };
+            (found, last_address) = (Origin::Client(address), hop);
             if !self.proxies.trusts(index + 1, hop) {
                 break;
             }
@@ -125,25 +125,25 @@ impl KeyExtractor for ForwardedIp {
     fn extract(&self, request: &Parts) -> Result<Key, Rejection> {
         let (header, [of_untrusted, of_unnamed]) = (&self.header, &*self.warnings);
         let address = match self.walk(request) {
-            Found::Client(address) => address,
-            Found::UntrustedPeer(peer) => {
+            Origin::Client(address) => address,
+            Origin::UntrustedPeer(peer) => {
                 if of_untrusted.is_due() {
                     tracing::warn!(%peer, %header, "the header is ignored, as this peer is not trusted. If it is your proxy, all its clients share one key until you add it to TrustedProxies");
                 }
                 peer
             }
-            Found::Proxy(Some(proxy)) => {
+            Origin::Proxy(Some(proxy)) => {
                 if of_unnamed.is_due() {
                     tracing::warn!(%proxy, %header, "a trusted proxy gave no client address in the header, so all such requests share the proxy's key");
                 }
                 proxy
             }
-            Found::Proxy(None) => {
+            Origin::Proxy(None) => {
                 return Err(Rejection::internal(format_args!(
                     "the request has no peer address, and its proxy gave no client address in {header}; make the proxy set that header"
                 )));
             }
-            Found::NoPeer => return Err(peer::missing()),
+            Origin::NoPeer => return Err(peer::missing()),
         };
         Ok(self.grouping.key_of(address))
     }

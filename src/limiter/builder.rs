@@ -13,11 +13,11 @@ use crate::{
     store::{
         CounterStore, LastSeen, LocalStore,
         memory::Memory,
-        operator_data::Board,
-        operator_data::memory::MemoryBoard,
+        operator_data::OperatorData,
+        operator_data::memory::MemoryOperatorData,
+        redis::Endpoint,
         redis::Redis,
         redis::Settings,
-        redis::Target,
         redis::Tls,
         redis::{Authenticator, Callback, Credentials, GRACE_MS},
     },
@@ -201,8 +201,8 @@ impl RateLimiterBuilder {
     /// If the URL or a setting is invalid.
     pub fn connect_lazy(self, store: impl Into<Store>) -> Result<RateLimiter, Error> {
         self.validate()?;
-        let target = store.into().into_target(&self.tls)?;
-        Ok(self.build(target))
+        let endpoint = store.into().into_endpoint(&self.tls)?;
+        Ok(self.build(endpoint))
     }
 
     fn validate(&self) -> Result<(), Error> {
@@ -221,7 +221,7 @@ impl RateLimiterBuilder {
         Err(Error::invalid(fault))
     }
 
-    fn build(self, target: Option<Target>) -> RateLimiter {
+    fn build(self, endpoint: Option<Endpoint>) -> RateLimiter {
         let Self { prefix, timeout, max_queue, time_source, .. } = self;
         let (clock, grace_ms) = match (self.test_clock, time_source) {
             (Some(clock), TimeSource::Instance) => (Clock::Test(clock), TEST_GRACE_MS),
@@ -231,7 +231,7 @@ impl RateLimiterBuilder {
         };
         let max_keys = NonZeroUsize::new(self.max_local_keys).unwrap_or(NonZeroUsize::MIN);
         let (mut last_seen, mut local) = (None, None);
-        if let (Some(instances), Some(_)) = (self.outage.local_instances(), &target) {
+        if let (Some(instances), Some(_)) = (self.outage.local_instances(), &endpoint) {
             let seen = last_seen.insert(Arc::new(LastSeen::new(max_keys.get())));
             local = Some(LocalStore::new(clock.clone(), seen.clone(), max_keys, instances));
         }
@@ -246,27 +246,28 @@ impl RateLimiterBuilder {
             authenticator: self.credentials.map(Authenticator::new),
             last_seen,
         };
-        let (store, board): (Arc<dyn CounterStore>, Arc<dyn Board>) = match target {
-            Some(target) => {
-                let redis = Arc::new(Redis::new(target, settings));
+        let (store, operator_data): (Arc<dyn CounterStore>, Arc<dyn OperatorData>) = match endpoint
+        {
+            Some(endpoint) => {
+                let redis = Arc::new(Redis::new(endpoint, settings));
                 (redis.clone(), redis)
             }
             None => {
                 let memory = Arc::new(Memory::new(clock.clone(), max_keys));
-                (memory.clone(), Arc::new(MemoryBoard::new(memory, clock.clone())))
+                (memory.clone(), Arc::new(MemoryOperatorData::new(memory, clock.clone())))
             }
         };
         telemetry::started();
         let decider = Arc::new(Decider {
             store,
-            controls: self.controls.map(|start| start(board.clone(), clock.clone())),
+            controls: self.controls.map(|start| start(operator_data.clone(), clock.clone())),
             fallback: Fallback::new(self.outage, local),
             backlog: Backlog::default(),
             denials: Denials::new(self.remember_denials),
             leases: Leases::default(),
             clock,
         });
-        RateLimiter(Arc::new(Parts { decider, board, lines: Lines::default(), timeout }))
+        RateLimiter(Arc::new(Parts { decider, operator_data, lines: Lines::default(), timeout }))
     }
 }
 
@@ -276,7 +277,7 @@ where
     M: ManageConnection<Connection = MultiplexedConnection, Error = RedisError>,
 {
     fn from(pool: Pool<M>) -> Self {
-        RateLimiterBuilder::new().build(Some(Target::Pool(Arc::new(pool))))
+        RateLimiterBuilder::new().build(Some(Endpoint::Pool(Arc::new(pool))))
     }
 }
 

@@ -5,12 +5,12 @@ use std::sync::{Arc, Weak};
 use crate::{
     clock::Clock,
     model::{Decision, PendingDecision, Rule},
-    store::operator_data::{Asking, Board},
+    store::operator_data::{OperatorData, StoreFuture},
 };
 
 /// Gives the rules that a layer has at this moment.
 pub(crate) type RuleList = dyn Fn() -> Vec<Rule> + Send + Sync;
-pub(crate) type StartControls = fn(Arc<dyn Board>, Clock) -> Arc<dyn Controls>;
+pub(crate) type StartControls = fn(Arc<dyn OperatorData>, Clock) -> Arc<dyn Controls>;
 
 pub(crate) trait Controls: Send + Sync {
     /// Applies overrides to the checks, and gives whether their caller is banned.
@@ -27,8 +27,8 @@ pub(crate) trait Controls: Send + Sync {
     fn list(&self, rules: Weak<RuleList>);
 
     /// Takes in the bans and overrides that have changed.
-    fn catch_up(&self) -> Asking<'_, ()>;
+    fn catch_up(&self) -> StoreFuture<'_, ()>;
 
     /// Publishes the rules, and the counts since the last time.
-    fn publish(&self) -> Asking<'_, ()>;
+    fn publish(&self) -> StoreFuture<'_, ()>;
 }

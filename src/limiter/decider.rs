@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     clock::Clock,
-    model::{Check, Decision, Error, Ledger, Outcome, PendingDecision, Progress, Source},
+    model::{Check, CountedIn, Decision, Error, Outcome, PendingDecision, Progress, Source},
     store::{Action, Answer, CounterStore, Failure, Reply},
     tasks, telemetry,
 };
@@ -127,17 +127,17 @@ impl Decider {
         outcome.is_allowed()
     }
 
-    /// Starts a change to one counter at once, on the ledger that it was charged to.
+    /// Starts a change to one counter at once, where it was counted.
     pub(super) fn adjust(
         self: &Arc<Self>,
         action: Action,
         target: Outcome,
-        ledger: Ledger,
+        counted_in: CountedIn,
     ) -> impl Future<Output = Result<(), Error>> + Send + use<> {
         let (decider, counter_hash) = (self.clone(), target.check.counter_hash);
-        let reply = match ledger {
-            Ledger::Store => self.store.submit(action, target.into()),
-            Ledger::Local | Ledger::LocalAndOwed => {
+        let reply = match counted_in {
+            CountedIn::Store => self.store.submit(action, target.into()),
+            CountedIn::Local | CountedIn::LocalAndOwed => {
                 if !self.adjust_locally(action, &target) {
                     self.backlog.send(self, action, target);
                 }
@@ -162,7 +162,7 @@ impl Decider {
     ) -> Result<(), Error> {
         let target = Outcome::blank(check);
         self.adjust_locally(action, &target);
-        self.adjust(action, target, Ledger::Store).await
+        self.adjust(action, target, CountedIn::Store).await
     }
 
     /// Changes the counters kept for an outage. Returns whether the store need not hear of it.
@@ -184,11 +184,11 @@ impl Decider {
         decision: &Decision,
         is_refunded: impl Fn(usize) -> bool,
     ) {
-        for (action, target, ledger) in
+        for (action, target, counted_in) in
             settlements(decision, |index| is_refunded(index).then_some(0))
         {
             self.denials.forget(target.check.counter_hash);
-            if ledger == Ledger::Store || !self.adjust_locally(action, &target) {
+            if counted_in == CountedIn::Store || !self.adjust_locally(action, &target) {
                 self.backlog.send(self, action, target);
             }
         }
@@ -201,7 +201,7 @@ impl Decider {
         decision: &Decision,
         real_cost: impl Fn(usize) -> Option<u64>,
     ) -> BoxFuture<'static, Result<(), Error>> {
-        let adjust = |(action, target, ledger)| self.adjust(action, target, ledger);
+        let adjust = |(action, target, counted_in)| self.adjust(action, target, counted_in);
         first_error(settlements(decision, real_cost).into_iter().map(adjust).collect())
     }
 }
@@ -210,7 +210,7 @@ impl Decider {
 fn settlements(
     decision: &Decision,
     real_cost: impl Fn(usize) -> Option<u64>,
-) -> Vec<(Action, Outcome, Ledger)> {
+) -> Vec<(Action, Outcome, CountedIn)> {
     let mut adjustments = Vec::new();
     for (index, outcome) in decision.outcomes().iter().enumerate() {
         let (Some(receipt), Some(real)) = (outcome.receipt, real_cost(index)) else { continue };
@@ -227,7 +227,7 @@ fn settlements(
             Ordering::Greater => Action::Debit,
         };
         let difference = Outcome::blank(check.clone().with_cost(real.abs_diff(check.cost)));
-        adjustments.push((action, difference, receipt.ledger));
+        adjustments.push((action, difference, receipt.counted_in));
     }
     adjustments
 }

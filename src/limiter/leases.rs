@@ -29,7 +29,8 @@ struct Permits {
     /// The counter's usage in Redis after the last order, which includes those that are left.
     used_in_store: u64,
     receipt: Option<Receipt>,
-    /// What the last order added to the usage. The next check that is served answers for it.
+    /// What the last order added to the usage. Copied to the next check that is served, so that
+    /// `crossed_percent` fires once.
     added: (u64, u64),
     window_ms: u64,
     /// On this instance's clock, and never after the window's end on Redis's.

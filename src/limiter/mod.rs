@@ -36,7 +36,7 @@ use crate::{
         Check, Decision, Error, ErrorKind, Key, Lockout, Outcome, PendingDecision, Rule, SlotGuard,
         Source, span_ms,
     },
-    store::{Action, operator_data::Board},
+    store::{Action, operator_data::OperatorData},
     telemetry,
 };
 
@@ -67,7 +67,7 @@ pub struct RateLimiter(Arc<Parts>);
 
 struct Parts {
     decider: Arc<Decider>,
-    board: Arc<dyn Board>,
+    operator_data: Arc<dyn OperatorData>,
     lines: Lines,
     timeout: Duration,
 }
@@ -373,8 +373,8 @@ impl RateLimiter {
 
 /// What operator controls use.
 impl RateLimiter {
-    pub(crate) fn board(&self) -> &dyn Board {
-        &*self.0.board
+    pub(crate) fn operator_data(&self) -> &dyn OperatorData {
+        &*self.0.operator_data
     }
 
     pub(crate) fn controls(&self) -> Option<&dyn Controls> {

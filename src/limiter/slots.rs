@@ -1,10 +1,6 @@
 //! Holds a decision's concurrency slots: renews them while it lives, and frees them when it ends.
 
-use std::{
-    hash::{BuildHasher, RandomState},
-    sync::Arc,
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
@@ -12,7 +8,7 @@ use tokio::task::JoinHandle;
 
 use super::decider::{Attempt, Decider, first_error};
 use crate::{
-    model::{Decision, Error, ErrorKind, Ledger, Outcome, PendingDecision, Receipt, SlotGuard},
+    model::{CountedIn, Decision, Error, ErrorKind, Outcome, PendingDecision, Receipt, SlotGuard},
     store::{Action, Failure},
     tasks,
 };
@@ -32,8 +28,7 @@ struct HeldSlots {
 /// Starts a charge that takes slots. It runs to its end, so that a caller who leaves frees them.
 pub(super) fn take(decider: &Arc<Decider>, mut pending: PendingDecision) -> Attempt {
     for outcome in pending.outcomes_mut().iter_mut().filter(|outcome| outcome.check.takes_slot()) {
-        // Keyed from the operating system's randomness, so instances do not clash.
-        outcome.slot = RandomState::new().hash_one(()).max(1);
+        outcome.slot = rand::random_range(1..=u64::MAX);
     }
     let decider = decider.clone();
     let charging = tasks::run_to_end(charge(decider.clone(), pending.clone()));
@@ -89,7 +84,7 @@ impl HeldSlots {
         self.renewer.iter().for_each(JoinHandle::abort);
         let held = std::mem::take(&mut *self.held.lock());
         for (slot, receipt) in &held {
-            if receipt.ledger != Ledger::Store || self.decider.store.is_down(&slot.check) {
+            if receipt.counted_in != CountedIn::Store || self.decider.store.is_down(&slot.check) {
                 self.decider.adjust_locally(Action::Refund(*receipt), slot);
             }
         }
@@ -104,7 +99,7 @@ impl SlotGuard for HeldSlots {
             decider.store.submit(action, slot.clone().into()).map(move |answer| {
                 let Err(failure) = answer else { return Ok(()) };
                 decider.backlog.send(&decider, action, slot);
-                if receipt.ledger == Ledger::Store { Err(failure.error) } else { Ok(()) }
+                if receipt.counted_in == CountedIn::Store { Err(failure.error) } else { Ok(()) }
             })
         };
         first_error(self.give_up().into_iter().map(free).collect())

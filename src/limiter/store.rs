@@ -5,7 +5,7 @@ use redis::{Client, RedisError, aio::MultiplexedConnection, sentinel::SentinelCl
 
 use crate::{
     model::Error,
-    store::{redis::Target, redis::Tls, redis::Witness},
+    store::{redis::Endpoint, redis::MasterSource, redis::Tls},
 };
 
 /// Where a limiter's counts live. URLs, bb8 pools and `redis` clients convert into it.
@@ -37,7 +37,7 @@ pub struct Store(Kind);
 #[allow(clippy::large_enum_variant, reason = "there is one for each server, made once")]
 enum Kind {
     Url(String),
-    Redis(Target),
+    Redis(Endpoint),
     Invalid(Error),
 }
 
@@ -46,14 +46,14 @@ impl Store {
     /// with the credentials and TLS settings of the first client.
     pub fn cluster(nodes: impl IntoIterator<Item = Client>) -> Self {
         let seeds = nodes.into_iter().map(|node| node.get_connection_info().clone());
-        Self(Target::of_seeds(seeds.collect()).map_or_else(Kind::Invalid, Kind::Redis))
+        Self(Endpoint::of_seeds(seeds.collect()).map_or_else(Kind::Invalid, Kind::Redis))
     }
 
     /// The servers to talk to, or `None` for memory.
-    pub(super) fn into_target(self, tls: &Tls) -> Result<Option<Target>, Error> {
+    pub(super) fn into_endpoint(self, tls: &Tls) -> Result<Option<Endpoint>, Error> {
         match self.0 {
-            Kind::Url(url) => Target::from_url(&url, tls),
-            Kind::Redis(target) => Ok(Some(target)),
+            Kind::Url(url) => Endpoint::from_url(&url, tls),
+            Kind::Redis(endpoint) => Ok(Some(endpoint)),
             Kind::Invalid(error) => Err(error),
         }
     }
@@ -82,20 +82,20 @@ where
     M: ManageConnection<Connection = MultiplexedConnection, Error = RedisError>,
 {
     fn from(pool: Pool<M>) -> Self {
-        Self(Kind::Redis(Target::Pool(Arc::new(pool))))
+        Self(Kind::Redis(Endpoint::Pool(Arc::new(pool))))
     }
 }
 
 impl From<Client> for Store {
     fn from(client: Client) -> Self {
-        Self(Kind::Redis(Target::Direct(client.get_connection_info().clone())))
+        Self(Kind::Redis(Endpoint::Direct(client.get_connection_info().clone())))
     }
 }
 
 impl From<SentinelClient> for Store {
     fn from(client: SentinelClient) -> Self {
-        let witnesses = vec![Witness::Client(Arc::new(client.into()))];
-        Self(Kind::Redis(Target::Sentinel { name: "sentinel master".to_owned(), witnesses }))
+        let sources = vec![MasterSource::Client(Arc::new(client.into()))];
+        Self(Kind::Redis(Endpoint::Sentinel { name: "sentinel master".to_owned(), sources }))
     }
 }
 

@@ -27,7 +27,7 @@ pub(crate) use self::{
     algorithm::{Family, with_algorithms},
     decision::SlotGuard,
     key::IPV6_PREFIX,
-    outcome::{Ledger, Progress, Receipt, Wait},
+    outcome::{CountedIn, Progress, Receipt, Wait},
     pending::PendingDecision,
     quota::span_ms,
     rule::{HASHER, Lockout},

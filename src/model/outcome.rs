@@ -69,12 +69,12 @@ pub(crate) struct Receipt {
     pub(crate) at: u64,
     /// A bucket's level just after the charge, in units times the period.
     pub(crate) level: u128,
-    pub(crate) ledger: Ledger,
+    pub(crate) counted_in: CountedIn,
 }
 
 /// Where a charge was counted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Ledger {
+pub(crate) enum CountedIn {
     Store,
     /// On this instance's own counters, during an outage.
     Local,
@@ -84,7 +84,7 @@ pub(crate) enum Ledger {
 
 impl Receipt {
     pub(crate) fn at(at: u64) -> Self {
-        Self { at, level: 0, ledger: Ledger::Store }
+        Self { at, level: 0, counted_in: CountedIn::Store }
     }
 }
 

@@ -2,8 +2,6 @@
 //!
 //! Otherwise running instances would enforce bans that no operator can see, and new ones would not.
 
-use std::hash::{BuildHasher, RandomState};
-
 use foldhash::HashMap;
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
@@ -11,38 +9,44 @@ use parking_lot::Mutex;
 use super::{Control, control::read_changes};
 use crate::{
     model::Error,
-    store::operator_data::{Board, Write},
+    store::operator_data::{OperatorData, Write},
 };
 
-/// A mark that has expired passes for a loss, which costs one reading of the controls.
-const MARK_LIFETIME_MS: u64 = 300_000;
+/// A canary that has expired passes for a loss, which costs one reading of the controls.
+const CANARY_LIFETIME_MS: u64 = 300_000;
 const RESTORED_AT_ONCE: usize = 100;
 
-/// A key that only this instance writes. If it is gone or has gone back, so have others.
-pub(super) struct Mark {
+/// A key that only this instance writes. If the key is missing, or older than our last write, Redis
+/// has lost data.
+pub(super) struct Canary {
     set: String,
     /// 0 until it has been written.
     written_at: u64,
 }
 
-impl Mark {
+impl Canary {
     pub(super) fn new() -> Self {
-        Self { set: format!("instance:{:016x}", RandomState::new().hash_one(())), written_at: 0 }
+        Self { set: format!("instance:{:016x}", rand::random::<u64>()), written_at: 0 }
     }
 
-    pub(super) async fn is_lost(&self, board: &dyn Board) -> Result<bool, Error> {
-        Ok(self.written_at > 0 && board.read(&self.set, self.written_at, 1).await?.is_empty())
+    pub(super) async fn is_lost(&self, operator_data: &dyn OperatorData) -> Result<bool, Error> {
+        Ok(self.written_at > 0
+            && operator_data.read(&self.set, self.written_at, 1).await?.is_empty())
     }
 
-    pub(super) async fn write(&mut self, board: &dyn Board, now: u64) -> Result<(), Error> {
+    pub(super) async fn write(
+        &mut self,
+        operator_data: &dyn OperatorData,
+        now: u64,
+    ) -> Result<(), Error> {
         let write = Write {
             set: self.set.clone(),
             entries: vec![("published".to_owned(), now)],
             adds_up: false,
             keep: 1,
-            lifetime_ms: MARK_LIFETIME_MS,
+            lifetime_ms: CANARY_LIFETIME_MS,
         };
-        board.write(write).await?;
+        operator_data.write(write).await?;
         self.written_at = now;
         Ok(())
     }
@@ -73,7 +77,11 @@ impl Backup {
     }
 
     /// Writes each control of which the store has no record, oldest first.
-    pub(super) async fn restore(&self, board: &dyn Board, now: u64) -> Result<(), Error> {
+    pub(super) async fn restore(
+        &self,
+        operator_data: &dyn OperatorData,
+        now: u64,
+    ) -> Result<(), Error> {
         self.drop_ended(now);
         let mut missing = self.0.lock().by_name.clone();
         if missing.is_empty() {
@@ -84,13 +92,14 @@ impl Backup {
                 missing.remove(&control.name());
             }
         };
-        read_changes(board, &mut 0, strike_off).await?;
+        read_changes(operator_data, &mut 0, strike_off).await?;
         let mut missing: Vec<(u64, Control)> = missing.into_values().collect();
         missing.sort_unstable_by_key(|(place, _)| *place);
 
         let mut restored = 0;
         for some in missing.chunks(RESTORED_AT_ONCE) {
-            let writing = some.iter().map(|(_, control)| board.restore(control.to_change(now)));
+            let writing =
+                some.iter().map(|(_, control)| operator_data.restore(control.to_change(now)));
             restored += try_join_all(writing).await?.into_iter().filter(|is_new| *is_new).count();
         }
         if restored > 0 {

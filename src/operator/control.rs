@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{Operator, Target};
 use crate::{
     model::Error,
-    store::operator_data::{Board, CONTROLS, Change},
+    store::operator_data::{CONTROLS, Change, OperatorData},
 };
 
 const PAGE: usize = 1_000;
@@ -91,12 +91,12 @@ impl Control {
 /// Hands `take` the records from the number `next` on, a page at a time, and moves `next` past them.
 /// A lifted control comes as one that has ended.
 pub(super) async fn read_changes(
-    board: &dyn Board,
+    operator_data: &dyn OperatorData,
     next: &mut u64,
     mut take: impl FnMut(Vec<Control>),
 ) -> Result<(), Error> {
     loop {
-        let page = board.read(CONTROLS, *next, PAGE).await?;
+        let page = operator_data.read(CONTROLS, *next, PAGE).await?;
         let Some((_, newest)) = page.last() else { return Ok(()) };
         *next = newest + 1;
         take(page.iter().filter_map(|(record, _)| Control::from_record(record)).collect());
@@ -109,8 +109,8 @@ pub(super) async fn read_changes(
 impl Operator {
     /// The bans and overrides in force, oldest first.
     pub async fn controls(&self) -> Result<Vec<Control>, Error> {
-        let (now, mut controls) = (self.board().now().await?, Vec::new());
-        read_changes(self.board(), &mut 0, |page| controls.extend(page)).await?;
+        let (now, mut controls) = (self.operator_data().now().await?, Vec::new());
+        read_changes(self.operator_data(), &mut 0, |page| controls.extend(page)).await?;
         controls.retain(|control| control.ends_ms() > now);
         Ok(controls)
     }
@@ -124,7 +124,7 @@ impl Operator {
         reason: &str,
     ) -> Result<bool, Error> {
         self.check_texts(reason)?;
-        let now = self.board().now().await?;
+        let now = self.operator_data().now().await?;
         let ends = span_ms.map_or(0, |span| now + span);
         let span = span_ms.map(|span| humantime::format_duration(Duration::from_millis(span)));
         let what = match (&effect, span) {
@@ -139,7 +139,7 @@ impl Operator {
         };
         let (actor, until) = (self.actor.clone(), time_at(ends));
         let control = Control { target, effect, until, actor, reason: reason.to_owned() };
-        let was_in_force = self.board().change(control.to_change(now)).await?;
+        let was_in_force = self.operator_data().change(control.to_change(now)).await?;
         if was_in_force || ends > 0 {
             self.write_log(now, &what, reason).await?;
         }

@@ -48,7 +48,7 @@ impl Operator {
     /// not an error.
     pub async fn doctor(&self) -> Vec<Finding> {
         let counting = self.limiter.verify().await;
-        let servers = match self.board().servers().await {
+        let servers = match self.operator_data().servers().await {
             Ok(servers) => servers,
             Err(error) => return vec![finding("server", Severity::Problem, error.to_string())],
         };
@@ -64,7 +64,7 @@ impl Operator {
             keep: 1,
             lifetime_ms: 1_000,
         };
-        let written = self.board().write(probe).await;
+        let written = self.operator_data().write(probe).await;
         findings.push(access("controls", written, "this user can publish top callers"));
         let rules = self.rules().await;
         if let Some(rule) = rules.iter().flatten().find(|rule| rule.quota().period() > DAY) {

@@ -14,7 +14,7 @@ use parking_lot::{Mutex, RwLock};
 
 use super::{
     Control,
-    backup::{Backup, Mark},
+    backup::{Backup, Canary},
     control::read_changes,
     in_force::InForce,
     published::Publisher,
@@ -25,7 +25,7 @@ use crate::{
     clock::Clock,
     limiter::{Controls, RuleList},
     model::{Decision, PendingDecision},
-    store::operator_data::{Asking, Board},
+    store::operator_data::{OperatorData, StoreFuture},
     tasks,
     telemetry::Throttle,
 };
@@ -35,7 +35,7 @@ const PUBLISH_PAUSE: Duration = Duration::from_secs(2);
 const SWEEP_PAUSE: Duration = Duration::from_secs(60);
 
 struct Instance {
-    board: Arc<dyn Board>,
+    operator_data: Arc<dyn OperatorData>,
     clock: Clock,
     /// The store's clock less this instance's, in milliseconds.
     clock_offset: AtomicI64,
@@ -49,12 +49,12 @@ struct Instance {
     tally: Tally,
     publisher: Mutex<Publisher>,
     /// Held while publishing, so that whoever publishes next finds all earlier counts written.
-    mark: tokio::sync::Mutex<Mark>,
+    canary: tokio::sync::Mutex<Canary>,
 }
 
-pub(super) fn start(board: Arc<dyn Board>, clock: Clock) -> Arc<dyn Controls> {
+pub(super) fn start(operator_data: Arc<dyn OperatorData>, clock: Clock) -> Arc<dyn Controls> {
     let instance = Arc::new(Instance {
-        board,
+        operator_data,
         clock,
         clock_offset: 0.into(),
         has_read_clock: false.into(),
@@ -64,7 +64,7 @@ pub(super) fn start(board: Arc<dyn Board>, clock: Clock) -> Arc<dyn Controls> {
         backup: Backup::default(),
         tally: Tally::default(),
         publisher: Mutex::new(Publisher::new()),
-        mark: Mark::new().into(),
+        canary: Canary::new().into(),
     });
     repeat(&instance, CATCH_UP_PAUSE, Instance::catch_up);
     repeat(&instance, PUBLISH_PAUSE, Instance::publish);
@@ -73,7 +73,7 @@ pub(super) fn start(board: Arc<dyn Board>, clock: Clock) -> Arc<dyn Controls> {
 }
 
 /// Does `chore` for as long as the instance lives: soon after the start, and then after each `pause`.
-fn repeat(instance: &Arc<Instance>, pause: Duration, chore: fn(&Instance) -> Asking<'_, ()>) {
+fn repeat(instance: &Arc<Instance>, pause: Duration, chore: fn(&Instance) -> StoreFuture<'_, ()>) {
     let instance = Arc::downgrade(instance);
     tasks::spawn_in_background(async move {
         let warnings = Throttle::default();
@@ -95,9 +95,9 @@ impl Instance {
         self.clock.now_ms().saturating_add_signed(self.clock_offset.load(Ordering::Relaxed))
     }
 
-    fn read_clock(&self) -> Asking<'_, u64> {
+    fn read_clock(&self) -> StoreFuture<'_, u64> {
         Box::pin(async {
-            let now = self.board.now().await?;
+            let now = self.operator_data.now().await?;
             let offset = (now as i64).saturating_sub_unsigned(self.clock.now_ms());
             self.clock_offset.store(offset, Ordering::Relaxed);
             self.has_read_clock.store(true, Ordering::Release);
@@ -111,7 +111,7 @@ impl Instance {
         self.has_any.store(!in_force.is_empty(), Ordering::Release);
     }
 
-    fn sweep(&self) -> Asking<'_, ()> {
+    fn sweep(&self) -> StoreFuture<'_, ()> {
         self.update(|in_force| in_force.drop_ended(self.now()));
         self.backup.drop_ended(self.now());
         Box::pin(std::future::ready(Ok(())))
@@ -144,7 +144,7 @@ impl Controls for Instance {
         self.publisher.lock().add_list(rules);
     }
 
-    fn catch_up(&self) -> Asking<'_, ()> {
+    fn catch_up(&self) -> StoreFuture<'_, ()> {
         Box::pin(async {
             let mut next = self.next_change.lock().await;
             // Controls end by the store's clock, so none is taken in before that is known.
@@ -155,23 +155,23 @@ impl Controls for Instance {
                 self.update(|in_force| page.iter().for_each(|control| in_force.set(control)));
                 self.backup.keep(page);
             };
-            read_changes(&*self.board, &mut next, take).await
+            read_changes(&*self.operator_data, &mut next, take).await
         })
     }
 
-    fn publish(&self) -> Asking<'_, ()> {
+    fn publish(&self) -> StoreFuture<'_, ()> {
         Box::pin(async {
-            let mut mark = self.mark.lock().await;
+            let mut canary = self.canary.lock().await;
             // Taken first, so that counts from an outage are dropped and not put in a later minute.
             let tallies = self.tally.take();
             let now = self.read_clock().await?;
-            if mark.is_lost(&*self.board).await? {
+            if canary.is_lost(&*self.operator_data).await? {
                 self.publisher.lock().forget_notes();
                 // Redis may have gone back to older records, which new instances will obey.
                 *self.next_change.lock().await = 0;
-                self.backup.restore(&*self.board, now).await?;
+                self.backup.restore(&*self.operator_data, now).await?;
             }
-            mark.write(&*self.board, now).await?;
+            canary.write(&*self.operator_data, now).await?;
             let (mut writes, mut seen) = (Vec::new(), Vec::new());
             for tally in tallies {
                 let requests = tally.requests.ranked();
@@ -180,7 +180,7 @@ impl Controls for Instance {
                 seen.extend(requests.into_iter().map(|(_, check)| check));
             }
             writes.extend(self.publisher.lock().writes(&seen, now));
-            let writing = writes.into_iter().map(|write| self.board.write(write));
+            let writing = writes.into_iter().map(|write| self.operator_data.write(write));
             let written: Result<(), _> = join_all(writing).await.into_iter().collect();
             written.inspect_err(|_| self.publisher.lock().forget_notes())
         })

@@ -38,7 +38,13 @@ impl Operator {
             let (actor, change, reason) = (fields.next()?, fields.next()?, fields.next()?);
             Some(LogEntry { at: time_at(at), actor, change, reason })
         };
-        Ok(self.board().read(LOG, 0, MAX_ENTRIES).await?.into_iter().filter_map(entry).collect())
+        Ok(self
+            .operator_data()
+            .read(LOG, 0, MAX_ENTRIES)
+            .await?
+            .into_iter()
+            .filter_map(entry)
+            .collect())
     }
 
     pub(super) fn check_texts(&self, reason: &str) -> Result<(), Error> {
@@ -68,7 +74,7 @@ impl Operator {
             keep: MAX_ENTRIES,
             lifetime_ms: LIFETIME_MS,
         };
-        let written = self.board().write(write).await;
+        let written = self.operator_data().write(write).await;
         written.map_err(|error| error.about("the change was made, but not logged"))
     }
 }

@@ -42,7 +42,7 @@ pub use self::{
 use crate::{
     limiter::{RateLimiter, RateLimiterBuilder},
     model::{Error, Key, Rule, span_ms},
-    store::operator_data::Board,
+    store::operator_data::OperatorData,
 };
 
 /// Reads and changes what every instance with the same Redis and prefix does.
@@ -91,7 +91,7 @@ impl Operator {
         if let Some(controls) = self.limiter.controls() {
             controls.publish().await?;
         }
-        published::rules(self.board()).await
+        published::rules(self.operator_data()).await
     }
 
     /// Refuses every request whose key is `target`, or has it as a part, for `span`: 366 days at
@@ -159,7 +159,7 @@ impl Operator {
         )))
     }
 
-    fn board(&self) -> &dyn Board {
-        self.limiter.board()
+    fn operator_data(&self) -> &dyn OperatorData {
+        self.limiter.operator_data()
     }
 }

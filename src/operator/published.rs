@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::{
     limiter::RuleList,
     model::{Check, Error, HASHER, Key, Quota, Rule},
-    store::operator_data::{Board, Write},
+    store::operator_data::{OperatorData, Write},
 };
 
 const RULES: &str = "rules";
@@ -144,9 +144,9 @@ fn described(fields: &Value) -> Option<Rule> {
 }
 
 /// By name, with the quotas of one counter next to each other.
-pub(super) async fn rules(board: &dyn Board) -> Result<Vec<Rule>, Error> {
-    let since = board.now().await?.saturating_sub(RULE_LIFETIME_MS);
-    let entries = board.read(RULES, since, MAX_RULES).await?;
+pub(super) async fn rules(operator_data: &dyn OperatorData) -> Result<Vec<Rule>, Error> {
+    let since = operator_data.now().await?.saturating_sub(RULE_LIFETIME_MS);
+    let entries = operator_data.read(RULES, since, MAX_RULES).await?;
     let read = |(member, _): &(String, u64)| described(&serde_json::from_str(member).ok()?);
     let mut rules: Vec<Rule> = entries.iter().filter_map(read).collect();
     rules
@@ -156,7 +156,7 @@ pub(super) async fn rules(board: &dyn Board) -> Result<Vec<Rule>, Error> {
 
 /// The check that an instance last noted for `key` on the counter of `rule`.
 pub(super) async fn noted_check(
-    board: &dyn Board,
+    operator_data: &dyn OperatorData,
     rule: &Rule,
     key: &Key,
 ) -> Result<Option<Check>, Error> {
@@ -164,5 +164,5 @@ pub(super) async fn noted_check(
         let fields: Value = serde_json::from_str(&member).ok()?;
         Some(Check { anchor: fields[1].as_i64(), ..Check::new(described(&fields[0])?, key) })
     };
-    Ok(board.read(&note_set(rule, key), 0, 1).await?.pop().and_then(read))
+    Ok(operator_data.read(&note_set(rule, key), 0, 1).await?.pop().and_then(read))
 }

@@ -36,7 +36,7 @@ impl Operator {
         key: impl Into<Key>,
         rule: Option<&str>,
     ) -> Result<Vec<Standing>, Error> {
-        let (key, now) = (key.into(), self.board().now().await?);
+        let (key, now) = (key.into(), self.operator_data().now().await?);
         let checks = self.checks_of(&key, rule).await?;
         let mut controls = self.controls().await?;
         controls.retain(|control| match control.effect {
@@ -51,7 +51,7 @@ impl Operator {
                 Effect::Override { rule: name, .. } => name == rule.name(),
             });
             controls.iter().for_each(|control| only(control).apply_override(&mut check, || now));
-            let outcome = self.board().look(check, now).await?;
+            let outcome = self.operator_data().look(check, now).await?;
             let bans = controls.iter().filter(|it| it.effect == Effect::Ban && !rule.is_shadow());
             let banned_ms = bans.map(|ban| ban.ends_ms().saturating_sub(now)).max();
             let retry_after = outcome.retry_after().max(banned_ms.map(Duration::from_millis));
@@ -83,10 +83,10 @@ impl Operator {
             let fault = "no running instance has published a rule; turn operator controls on, and check the prefix";
             return Err(Error::invalid(fault));
         }
-        let (now, mut was_in_use) = (self.board().now().await?, false);
+        let (now, mut was_in_use) = (self.operator_data().now().await?, false);
         for check in checks {
             // A key that cannot be read is reset all the same.
-            let before = self.board().look(check.clone(), now).await;
+            let before = self.operator_data().look(check.clone(), now).await;
             was_in_use |= !before.is_ok_and(|it| it.used() == 0 && it.locked_ms == 0);
             self.limiter.reset_all([check]).await?;
         }
@@ -97,7 +97,7 @@ impl Operator {
     async fn checks_of(&self, key: &Key, name: Option<&str>) -> Result<Vec<Check>, Error> {
         let (rules, mut checks) = (self.rules_named(name).await?, Vec::new());
         for quotas in rules.chunk_by(|one, other| one.counter() == other.counter()) {
-            match published::noted_check(self.board(), &quotas[0], key).await? {
+            match published::noted_check(self.operator_data(), &quotas[0], key).await? {
                 Some(noted) if quotas.len() > 1 => checks.push(noted),
                 // The rule's one quota may be newer than the note.
                 Some(noted) => checks.push(Check { rule: quotas[0].clone(), ..noted }),

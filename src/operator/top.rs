@@ -62,7 +62,7 @@ impl Operator {
         }
         let mut rules = self.rules().await?;
         rules.dedup_by(|one, other| one.counter() == other.counter());
-        let now = self.board().now().await?;
+        let now = self.operator_data().now().await?;
         let minutes = now.saturating_sub(last.as_millis() as u64) / MINUTE_MS..=now / MINUTE_MS;
         let mut tops = Vec::new();
         for rule in rules {
@@ -74,7 +74,8 @@ impl Operator {
     }
 
     async fn sum(&self, sets: Vec<String>) -> Result<Vec<(Key, u64)>, Error> {
-        let minutes = try_join_all(sets.iter().map(|set| self.board().read(set, 0, KEPT))).await?;
+        let minutes =
+            try_join_all(sets.iter().map(|set| self.operator_data().read(set, 0, KEPT))).await?;
         let mut sums: HashMap<String, u64> = HashMap::new();
         for (caller, count) in minutes.into_iter().flatten() {
             *sums.entry(caller).or_default() += count;

@@ -8,10 +8,10 @@ use toml::Spanned;
 use super::{
     Application,
     fields::{grpc_method, host, method, statuses},
-    keys::Together,
+    keys::CompositeKey,
     overlap::{self, Overlap},
     paths::{Pattern, Tree},
-    rule_set::{Costs, Entry, Exemption, Found, RuleSet},
+    rule_set::{CompiledRule, Costs, Exemption, RuleMatch, RuleSet},
     syntax::{Exempt, File, Mistake, Proxy, Quotas, RuleEntry, mistake, read, read_each},
 };
 use crate::{
@@ -115,7 +115,9 @@ impl Compiler<'_> {
                 .chain(entry.hosts.is_empty().then_some(None));
             for host in hosts {
                 for (path, pattern) in entry.paths.iter().enumerate() {
-                    set.tree.branch(host).insert(pattern, Found { entry: set.entries.len(), path });
+                    set.tree
+                        .branch(host)
+                        .insert(pattern, RuleMatch { entry: set.entries.len(), path });
                 }
             }
             if let Some(refund) = &written.refund {
@@ -166,7 +168,7 @@ impl Compiler<'_> {
         Ok(Exemption { line: self.line(written.span().start), paths, methods, addresses })
     }
 
-    fn entry(&self, written: &RuleEntry, address: &ForwardedIp) -> Result<Entry, Mistake> {
+    fn entry(&self, written: &RuleEntry, address: &ForwardedIp) -> Result<CompiledRule, Mistake> {
         let mut paths = read_each(written.path.as_ref(), Pattern::parse)?;
         paths.extend(read_each(written.grpc.as_ref(), grpc_method)?);
         if paths.is_empty() {
@@ -189,14 +191,14 @@ impl Compiler<'_> {
                 ));
             }
         }
-        Ok(Entry {
+        Ok(CompiledRule {
             line: self.line(written.name.span().start),
             name: written.name.get_ref().trim().to_owned(),
             paths,
             hosts: read_each(written.host.as_ref(), host)?,
             methods: read_each(written.methods.as_ref(), method)?,
             keys: read_each(Some(&written.key), |text| {
-                Together::parse(text, address, self.application)
+                CompositeKey::parse(text, address, self.application)
             })?,
             costs: costs(written, &rules)?,
             default_rule,

@@ -2,7 +2,7 @@ use http::request::Parts;
 
 use super::{
     Application,
-    rule_set::{Found, RuleSet},
+    rule_set::{RuleMatch, RuleSet},
 };
 use crate::{
     model::{Key, Rule},
@@ -41,7 +41,7 @@ pub(super) fn explain(rules: &RuleSet, request: &Parts, application: &Applicatio
     if let Some(exemption) = rules.exemption(request) {
         return Explanation { exempt_by_line: Some(exemption.line), matches: Vec::new() };
     }
-    let describe = |found: Found| {
+    let describe = |found: RuleMatch| {
         let entry = &rules.entries[found.entry];
         let pattern = &entry.paths[found.path];
         let mut reason = format!("the path matches {}", pattern.text);

@@ -12,14 +12,14 @@ use crate::{
 };
 
 /// Keys that count together, as in `ip + route`.
-pub(super) struct Together(Vec<Part>);
+pub(super) struct CompositeKey(Vec<Part>);
 
 enum Part {
     Extractor(Arc<dyn KeyExtractor>),
     Route,
 }
 
-impl Together {
+impl CompositeKey {
     pub(super) fn parse(
         text: &str,
         address: &ForwardedIp,
@@ -68,7 +68,7 @@ impl Together {
 
 /// The first of `choices` that the request has, as [`KeyExtractor::or`] picks it.
 pub(super) fn first_present(
-    choices: &[Together],
+    choices: &[CompositeKey],
     request: &Parts,
     matched: &Pattern,
 ) -> Result<Key, Rejection> {

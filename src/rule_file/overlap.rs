@@ -6,7 +6,7 @@ use http::Method;
 
 use super::{
     paths::Tree,
-    rule_set::{Entry, Found},
+    rule_set::{CompiledRule, RuleMatch},
 };
 use crate::model::Rules;
 
@@ -19,7 +19,7 @@ pub(super) enum Overlap {
     TooTangled,
 }
 
-pub(super) fn check(tree: &Tree<Found>, entries: &[Entry]) -> Result<(), Overlap> {
+pub(super) fn check(tree: &Tree<RuleMatch>, entries: &[CompiledRule]) -> Result<(), Overlap> {
     let listed = entries.iter().flat_map(|entry| &entry.methods);
     let mut methods: Vec<&Method> = listed.chain([&Method::HEAD]).collect();
     methods.sort_by_key(|method| method.as_str());
@@ -28,15 +28,15 @@ pub(super) fn check(tree: &Tree<Found>, entries: &[Entry]) -> Result<(), Overlap
 }
 
 struct Search<'a> {
-    entries: &'a [Entry],
+    entries: &'a [CompiledRule],
     methods: Vec<&'a Method>,
     steps: usize,
 }
 
 impl Search<'_> {
     /// Looks at every request that leads to just these `trees`, having met the prefixes `above`.
-    fn visit(&mut self, trees: &[&Tree<Found>], above: &[Found]) -> Result<(), Overlap> {
-        let prefixes: Vec<Found> =
+    fn visit(&mut self, trees: &[&Tree<RuleMatch>], above: &[RuleMatch]) -> Result<(), Overlap> {
+        let prefixes: Vec<RuleMatch> =
             above.iter().chain(trees.iter().flat_map(|tree| &tree.prefixes)).copied().collect();
         let here = prefixes.iter().chain(trees.iter().flat_map(|tree| &tree.exact));
         let met: BTreeSet<usize> = here.map(|found| found.entry).collect();

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::{
     Application,
-    keys::{Together, first_present},
+    keys::{CompositeKey, first_present},
     paths::{Pattern, Tree, for_each_reading},
 };
 use crate::{
@@ -23,16 +23,16 @@ use crate::{
 pub(super) struct RuleSet {
     pub(super) address: ForwardedIp,
     pub(super) exemptions: Vec<Exemption>,
-    pub(super) entries: Vec<Entry>,
+    pub(super) entries: Vec<CompiledRule>,
     /// Its first level is the host, and the others are the path's segments.
-    pub(super) tree: Tree<Found>,
+    pub(super) tree: Tree<RuleMatch>,
     /// The statuses that are refunded, by the rule's name.
     pub(super) refunds: HashMap<String, Vec<RangeInclusive<u16>>>,
 }
 
 /// Indexes of an entry, and of the path of it that matched.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Found {
+pub(super) struct RuleMatch {
     pub(super) entry: usize,
     pub(super) path: usize,
 }
@@ -46,14 +46,14 @@ pub(super) struct Exemption {
 }
 
 /// A `[[rule]]`.
-pub(super) struct Entry {
+pub(super) struct CompiledRule {
     pub(super) line: usize,
     pub(super) name: String,
     pub(super) paths: Vec<Pattern>,
     pub(super) hosts: Vec<String>,
     /// Empty for all.
     pub(super) methods: Vec<Method>,
-    pub(super) keys: Vec<Together>,
+    pub(super) keys: Vec<CompositeKey>,
     /// `None` is unlimited.
     pub(super) default_rule: Option<Rule>,
     pub(super) plans: HashMap<String, Option<Rule>>,
@@ -119,8 +119,8 @@ impl RuleSet {
     }
 
     /// Each entry that matches, once, in the order of the file.
-    pub(super) fn matching(&self, request: &Parts) -> SmallVec<[Found; 4]> {
-        let mut trees: SmallVec<[&Tree<Found>; 2]> =
+    pub(super) fn matching(&self, request: &Parts) -> SmallVec<[RuleMatch; 4]> {
+        let mut trees: SmallVec<[&Tree<RuleMatch>; 2]> =
             self.tree.parameter.as_deref().into_iter().collect();
         if !self.tree.literals.is_empty() {
             let named =
@@ -131,7 +131,7 @@ impl RuleSet {
                     .filter_map(|host| self.tree.literals.get(&plain_host(host))),
             );
         }
-        let mut matching = SmallVec::<[Found; 4]>::new();
+        let mut matching = SmallVec::<[RuleMatch; 4]>::new();
         for path in paths(request) {
             for_each_reading(path, |segments| {
                 trees.iter().for_each(|tree| tree.find(segments, &mut |found| matching.push(found)))
@@ -149,7 +149,7 @@ impl RuleSet {
     }
 
     pub(super) fn rules(&self) -> Vec<Rule> {
-        let of_entry = |entry: &Entry| {
+        let of_entry = |entry: &CompiledRule| {
             let mut plans: Vec<_> = entry.plans.iter().collect();
             plans.sort_by_key(|(name, _)| *name);
             let rules = plans
@@ -162,7 +162,7 @@ impl RuleSet {
     }
 }
 
-impl Entry {
+impl CompiledRule {
     /// Servers send `HEAD` to the handler of `GET`.
     pub(super) fn takes(&self, method: &Method) -> bool {
         let is_listed = |name: &str| {
@@ -184,7 +184,7 @@ impl Entry {
     /// before it is decided.
     fn check_if_banned(
         &self,
-        found: Found,
+        found: RuleMatch,
         request: &Parts,
         controls: &dyn Controls,
     ) -> Option<Check> {
@@ -196,7 +196,7 @@ impl Entry {
     fn check(
         &self,
         rule: &Rule,
-        found: Found,
+        found: RuleMatch,
         request: &Parts,
         application: &Application,
     ) -> Result<Check, Rejection> {

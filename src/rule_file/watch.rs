@@ -54,7 +54,7 @@ pub(super) fn spawn(shared: Weak<Shared>, path: PathBuf, text: String) -> Result
     })
 }
 
-fn reload(shared: &Shared, file: &str, text: &Reading) {
+fn reload(shared: &Shared, file: &str, text: &FileText) {
     let result = text.as_ref().map_err(Error::invalid).and_then(|text| shared.replace(file, text));
     telemetry::rule_file(file, result.is_ok());
     match result {
@@ -66,12 +66,12 @@ fn reload(shared: &Shared, file: &str, text: &Reading) {
 }
 
 /// The file's text, or why it could not be read.
-type Reading = Result<String, String>;
+type FileText = Result<String, String>;
 
 /// Reports each change once, when it has stopped changing.
 struct Changes {
-    reported: Reading,
-    latest: Reading,
+    reported: FileText,
+    latest: FileText,
     repeats: u32,
 }
 
@@ -80,7 +80,7 @@ impl Changes {
         Self { reported: Ok(text.clone()), latest: Ok(text), repeats: 0 }
     }
 
-    fn observe(&mut self, reading: Reading) -> Option<&Reading> {
+    fn observe(&mut self, reading: FileText) -> Option<&FileText> {
         self.repeats = if reading == self.latest { self.repeats.saturating_add(1) } else { 0 };
         self.latest = reading;
         if self.repeats != STEADY_POLLS || self.latest == self.reported {

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     clock::Clock,
-    model::{Check, Ledger, Outcome, PendingDecision, Progress},
+    model::{Check, CountedIn, Outcome, PendingDecision, Progress},
 };
 
 pub(crate) struct LocalStore {
@@ -72,7 +72,7 @@ impl LocalStore {
             let Some(receipt) = &mut outcome.receipt else { continue };
             // A slot is not a debt: its next renewal takes it in Redis.
             let is_owed = asked.progress == Progress::NotRun && !asked.check.takes_slot();
-            receipt.ledger = if is_owed { Ledger::LocalAndOwed } else { Ledger::Local };
+            receipt.counted_in = if is_owed { CountedIn::LocalAndOwed } else { CountedIn::Local };
             if is_owed {
                 state.debts.add(&asked.check, &before, locked_until, moment.now);
                 self.has_debts.store(true, Ordering::Relaxed);
@@ -95,7 +95,7 @@ impl LocalStore {
                 self.has_debts.store(true, Ordering::Relaxed);
                 true
             }
-            Action::Refund(receipt) if receipt.ledger == Ledger::LocalAndOwed => {
+            Action::Refund(receipt) if receipt.counted_in == CountedIn::LocalAndOwed => {
                 state.debts.refund(target, receipt, locked_until, moment.now)
             }
             Action::Refund(_) => true,

@@ -31,7 +31,7 @@ pub(super) enum Verdict {
 
 /// What became of a whole request, under all its rules.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Fate {
+pub(super) enum RequestOutcome {
     Allowed,
     Denied,
     Banned,
@@ -42,7 +42,7 @@ pub(super) enum Fate {
 enum Series {
     Decisions(u64, Verdict, Source),
     Refunds(u64),
-    Requests(Fate),
+    Requests(RequestOutcome),
     Bans,
 }
 
@@ -61,9 +61,9 @@ pub(super) fn count(rule: &Rule, verdict: Verdict, source: Source, now: Instant)
     increment(id, now, || series(rule, verdict, source));
 }
 
-pub(super) fn count_request(fate: Fate, now: Instant) {
-    increment(Series::Requests(fate), now, || requests(fate));
-    if fate == Fate::Banned {
+pub(super) fn count_request(request_outcome: RequestOutcome, now: Instant) {
+    increment(Series::Requests(request_outcome), now, || requests(request_outcome));
+    if request_outcome == RequestOutcome::Banned {
         increment(Series::Bans, now, bans);
     }
 }
@@ -91,12 +91,12 @@ fn increment(id: Series, now: Instant, look_up: impl FnOnce() -> Counter) {
     let _ = HANDLES.try_with(|handles| handles.try_borrow_mut().map(|mut it| count_in(&mut it)));
 }
 
-pub(super) fn requests(fate: Fate) -> Counter {
+pub(super) fn requests(request_outcome: RequestOutcome) -> Counter {
     // With a literal label the key is static, so even a lookup allocates nothing.
-    match fate {
-        Fate::Allowed => counter!("rate_limit_requests_total", "outcome" => "allowed"),
-        Fate::Denied => counter!("rate_limit_requests_total", "outcome" => "denied"),
-        Fate::Banned => counter!("rate_limit_requests_total", "outcome" => "banned"),
+    match request_outcome {
+        RequestOutcome::Allowed => counter!("rate_limit_requests_total", "outcome" => "allowed"),
+        RequestOutcome::Denied => counter!("rate_limit_requests_total", "outcome" => "denied"),
+        RequestOutcome::Banned => counter!("rate_limit_requests_total", "outcome" => "banned"),
     }
 }
 

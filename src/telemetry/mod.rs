@@ -35,15 +35,17 @@ mod recorder {
         histogram,
     };
 
-    use super::decisions::{self, Fate, Verdict, count};
+    use super::decisions::{self, RequestOutcome, Verdict, count};
     use crate::model::{Decision, Error, ErrorKind, PendingDecision, Rule, Source};
 
     /// Describes every metric, and makes the series whose labels are fixed. Prometheus sees no
     /// increase in a series' first sample, so one that began at 1 would hide its first event.
     pub(crate) fn started() {
         describe();
-        for fate in [Fate::Allowed, Fate::Denied, Fate::Banned] {
-            decisions::requests(fate).increment(0);
+        for request_outcome in
+            [RequestOutcome::Allowed, RequestOutcome::Denied, RequestOutcome::Banned]
+        {
+            decisions::requests(request_outcome).increment(0);
         }
         decisions::bans().increment(0);
         for kind in [
@@ -117,12 +119,12 @@ mod recorder {
 
     pub(crate) fn decided(decision: &Decision) {
         let now = Instant::now();
-        let fate = match (decision.is_banned(), decision.is_allowed()) {
-            (true, _) => Fate::Banned,
-            (false, true) => Fate::Allowed,
-            (false, false) => Fate::Denied,
+        let request_outcome = match (decision.is_banned(), decision.is_allowed()) {
+            (true, _) => RequestOutcome::Banned,
+            (false, true) => RequestOutcome::Allowed,
+            (false, false) => RequestOutcome::Denied,
         };
-        decisions::count_request(fate, now);
+        decisions::count_request(request_outcome, now);
         for outcome in decision.outcomes() {
             let verdict = match (outcome.is_allowed(), decision.is_allowed()) {
                 (false, _) => Verdict::Denied,

@@ -1,4 +1,4 @@
-//! The [`Board`] of `memory://`: the twin of `lua/set_write.lua` and `lua/control_change.lua`.
+//! The [`OperatorData`] of `memory://`: the twin of `lua/set_write.lua` and `lua/control_change.lua`.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -10,7 +10,8 @@ use futures_util::FutureExt;
 use parking_lot::Mutex;
 
 use super::{
-    Asking, Board, CONTROLS, Change, Entries, MAX_CONTROLS, ServerFacts, Write, too_many_controls,
+    CONTROLS, Change, MAX_CONTROLS, OperatorData, ScoredMembers, ServerFacts, StoreFuture, Write,
+    too_many_controls,
 };
 use crate::{
     clock::Clock,
@@ -20,7 +21,7 @@ use crate::{
 
 const SWEEP_PAUSE_MS: u64 = 1_000;
 
-pub(crate) struct MemoryBoard {
+pub(crate) struct MemoryOperatorData {
     counters: Arc<dyn CounterStore>,
     clock: Clock,
     state: Mutex<State>,
@@ -43,15 +44,15 @@ struct Set {
     expires: u64,
 }
 
-impl MemoryBoard {
+impl MemoryOperatorData {
     pub(crate) fn new(counters: Arc<dyn CounterStore>, clock: Clock) -> Self {
         Self { counters, clock, state: Mutex::default() }
     }
 }
 
 impl Set {
-    fn sorted(&self) -> Entries {
-        let mut entries: Entries = self.scores.clone().into_iter().collect();
+    fn sorted(&self) -> ScoredMembers {
+        let mut entries: ScoredMembers = self.scores.clone().into_iter().collect();
         entries.sort_by(|one, other| (one.1, &one.0).cmp(&(other.1, &other.0)));
         entries
     }
@@ -90,12 +91,17 @@ impl State {
     }
 }
 
-impl Board for MemoryBoard {
-    fn now(&self) -> Asking<'_, u64> {
+impl OperatorData for MemoryOperatorData {
+    fn now(&self) -> StoreFuture<'_, u64> {
         ready(Ok(self.clock.now_ms())).boxed()
     }
 
-    fn read<'a>(&'a self, set: &'a str, lowest: u64, most: usize) -> Asking<'a, Entries> {
+    fn read<'a>(
+        &'a self,
+        set: &'a str,
+        lowest: u64,
+        most: usize,
+    ) -> StoreFuture<'a, ScoredMembers> {
         let (state, now) = (self.state.lock(), self.clock.now_ms());
         let entries = if set == CONTROLS {
             let records = state.records.range(lowest..).take(most);
@@ -108,7 +114,7 @@ impl Board for MemoryBoard {
         ready(Ok(entries)).boxed()
     }
 
-    fn write(&self, write: Write) -> Asking<'_, ()> {
+    fn write(&self, write: Write) -> StoreFuture<'_, ()> {
         let (mut state, now) = (self.state.lock(), self.clock.now_ms());
         state.sweep(now);
         let set = state.sets.entry(write.set).or_default();
@@ -123,16 +129,16 @@ impl Board for MemoryBoard {
         ready(Ok(())).boxed()
     }
 
-    fn change(&self, change: Change) -> Asking<'_, bool> {
+    fn change(&self, change: Change) -> StoreFuture<'_, bool> {
         ready(self.state.lock().change(change).ok_or_else(too_many_controls)).boxed()
     }
 
     /// Memory loses nothing.
-    fn restore(&self, _: Change) -> Asking<'_, bool> {
+    fn restore(&self, _: Change) -> StoreFuture<'_, bool> {
         ready(Ok(false)).boxed()
     }
 
-    fn look(&self, check: Check, _: u64) -> Asking<'_, Outcome> {
+    fn look(&self, check: Check, _: u64) -> StoreFuture<'_, Outcome> {
         Box::pin(async move {
             let answer = self.counters.submit(Action::Peek, check.clone().into()).await;
             let mut pending = answer.map_err(|failure| failure.error)?;
@@ -140,7 +146,7 @@ impl Board for MemoryBoard {
         })
     }
 
-    fn servers(&self) -> Asking<'_, Vec<ServerFacts>> {
+    fn servers(&self) -> StoreFuture<'_, Vec<ServerFacts>> {
         ready(Ok(Vec::new())).boxed()
     }
 }

@@ -1,4 +1,4 @@
-//! Where instances and operators leave things for each other. No request waits for it.
+//! The operators' data: controls, published rules, top callers and the log. No request waits for it.
 
 pub(crate) mod memory;
 mod redis;
@@ -16,36 +16,37 @@ pub(super) const LIFTED_MEMORY_MS: u64 = 86_400_000;
 /// The set with the latest record of each control, scored by a number that rises with each change.
 pub(crate) const CONTROLS: &str = "controls";
 
-pub(crate) type Asking<'a, T> = BoxFuture<'a, Result<T, Error>>;
+pub(crate) type StoreFuture<'a, T> = BoxFuture<'a, Result<T, Error>>;
 /// Members of a sorted set, with their scores.
-pub(crate) type Entries = Vec<(String, u64)>;
+pub(crate) type ScoredMembers = Vec<(String, u64)>;
 
 /// Named, sorted sets that expire, and what else an operator asks of a store.
-pub(crate) trait Board: Send + Sync {
+pub(crate) trait OperatorData: Send + Sync {
     /// The time that the limits run on, in milliseconds since the Unix epoch.
-    fn now(&self) -> Asking<'_, u64>;
+    fn now(&self) -> StoreFuture<'_, u64>;
 
     /// The first `most` entries with a score of `lowest` or more, lowest first.
-    fn read<'a>(&'a self, set: &'a str, lowest: u64, most: usize) -> Asking<'a, Entries>;
+    fn read<'a>(&'a self, set: &'a str, lowest: u64, most: usize)
+    -> StoreFuture<'a, ScoredMembers>;
 
-    fn write(&self, write: Write) -> Asking<'_, ()>;
+    fn write(&self, write: Write) -> StoreFuture<'_, ()>;
 
     /// Replaces a control's record in [`CONTROLS`]. Gives whether it was in force before.
-    fn change(&self, change: Change) -> Asking<'_, bool>;
+    fn change(&self, change: Change) -> StoreFuture<'_, bool>;
 
     /// Makes the change only if the store has no record of the control. Gives whether it did.
-    fn restore(&self, change: Change) -> Asking<'_, bool>;
+    fn restore(&self, change: Change) -> StoreFuture<'_, bool>;
 
     /// How a counter stands at `now`. Unlike a peek, it needs no more than read access.
-    fn look(&self, check: Check, now: u64) -> Asking<'_, Outcome>;
+    fn look(&self, check: Check, now: u64) -> StoreFuture<'_, Outcome>;
 
     /// Each server that holds counters.
-    fn servers(&self) -> Asking<'_, Vec<ServerFacts>>;
+    fn servers(&self) -> StoreFuture<'_, Vec<ServerFacts>>;
 }
 
 pub(crate) struct Write {
     pub(crate) set: String,
-    pub(crate) entries: Entries,
+    pub(crate) entries: ScoredMembers,
     /// Whether a score adds to the member's old one, or replaces it.
     pub(crate) adds_up: bool,
     /// Only this many members stay: those with the highest scores.

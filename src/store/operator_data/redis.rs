@@ -1,4 +1,4 @@
-//! The [`Board`] in Redis. Its keys share one hash tag, and all reading is by plain commands.
+//! The [`OperatorData`] in Redis. Its keys share one hash tag, and all reading is by plain commands.
 
 use std::{sync::Arc, time::Duration};
 
@@ -14,8 +14,8 @@ use crate::{
         Action,
         judge::{Lock, Reading, judge},
         operator_data::{
-            Asking, Board, CONTROLS, Change, Entries, LIFTED_MEMORY_MS, MAX_CONTROLS, ServerFacts,
-            Write, too_many_controls,
+            CONTROLS, Change, LIFTED_MEMORY_MS, MAX_CONTROLS, OperatorData, ScoredMembers,
+            ServerFacts, StoreFuture, Write, too_many_controls,
         },
         redis::{
             CONNECT_TIMEOUT, Redis, Servers,
@@ -36,8 +36,8 @@ const TIME: &str = "return redis.call('TIME')";
 const ROUND_TRIPS: usize = 5;
 
 impl Redis {
-    fn board_key(&self, set: &str) -> String {
-        names::board(&self.settings.prefix, set)
+    fn operator_key(&self, set: &str) -> String {
+        names::operator_key(&self.settings.prefix, set)
     }
 
     /// Runs `command` on the server that holds `tag`.
@@ -65,7 +65,7 @@ impl Redis {
         .await
     }
 
-    async fn ask_board<T>(&self, command: &Cmd) -> Result<T, Error>
+    async fn ask_operator_keys<T>(&self, command: &Cmd) -> Result<T, Error>
     where
         T: FromRedisValue + Send + 'static,
     {
@@ -74,12 +74,12 @@ impl Redis {
 
     /// Gives what `lua/control_change.lua` returns.
     async fn run_change(&self, change: Change, only_if_new: bool) -> Result<i64, Error> {
-        let keys = [CONTROLS, "index", "ends", "lifted"].map(|set| self.board_key(set));
+        let keys = [CONTROLS, "index", "ends", "lifted"].map(|set| self.operator_key(set));
         let mut command = cmd("EVAL");
         command.arg(CONTROL_CHANGE).arg(keys.len()).arg(&keys);
         command.arg(change.now).arg(change.name).arg(change.record).arg(change.ends);
         command.arg(MAX_CONTROLS).arg(LIFTED_MEMORY_MS).arg(only_if_new);
-        self.ask_board(&command).await
+        self.ask_operator_keys(&command).await
     }
 
     async fn numbers_at(&self, tag: &Key, name: &str) -> Result<Vec<u64>, Error> {
@@ -108,14 +108,14 @@ impl Redis {
     }
 
     async fn time_at(&self, tag: &Key) -> Result<u64, Error> {
-        let key = names::board_probe(&self.settings.prefix, tag);
+        let key = names::never_written(&self.settings.prefix, tag);
         let (seconds, micros): (u64, u64) =
             self.ask(tag, cmd("EVAL").arg(TIME).arg(1).arg(key)).await?;
         Ok(seconds * 1_000 + micros / 1_000)
     }
 
     async fn facts(&self, node: Arc<Node>, tag: Key) -> ServerFacts {
-        let key = names::board_probe(&self.settings.prefix, &tag);
+        let key = names::never_written(&self.settings.prefix, &tag);
         let round_trip = async {
             let mut times = Vec::new();
             for _ in 0..ROUND_TRIPS {
@@ -139,8 +139,8 @@ impl Redis {
     }
 }
 
-impl Board for Redis {
-    fn now(&self) -> Asking<'_, u64> {
+impl OperatorData for Redis {
+    fn now(&self) -> StoreFuture<'_, u64> {
         Box::pin(async {
             if self.settings.time_source == TimeSource::Instance {
                 return Ok(self.settings.clock.now_ms());
@@ -155,28 +155,33 @@ impl Board for Redis {
         })
     }
 
-    fn read<'a>(&'a self, set: &'a str, lowest: u64, most: usize) -> Asking<'a, Entries> {
+    fn read<'a>(
+        &'a self,
+        set: &'a str,
+        lowest: u64,
+        most: usize,
+    ) -> StoreFuture<'a, ScoredMembers> {
         Box::pin(async move {
             let mut command = cmd("ZRANGEBYSCORE");
-            command.arg(self.board_key(set)).arg(lowest);
+            command.arg(self.operator_key(set)).arg(lowest);
             command.arg(&["+inf", "WITHSCORES", "LIMIT", "0"]).arg(most);
-            let entries: Vec<(String, f64)> = self.ask_board(&command).await?;
+            let entries: Vec<(String, f64)> = self.ask_operator_keys(&command).await?;
             Ok(entries.into_iter().map(|(member, score)| (member, score as u64)).collect())
         })
     }
 
-    fn write(&self, write: Write) -> Asking<'_, ()> {
+    fn write(&self, write: Write) -> StoreFuture<'_, ()> {
         let mut command = cmd("EVAL");
-        command.arg(SET_WRITE).arg(1).arg(self.board_key(&write.set));
+        command.arg(SET_WRITE).arg(1).arg(self.operator_key(&write.set));
         command.arg(if write.adds_up { "ZINCRBY" } else { "ZADD" });
         command.arg(write.keep).arg(write.lifetime_ms);
         for (member, score) in write.entries {
             command.arg(score).arg(member);
         }
-        Box::pin(async move { self.ask_board(&command).await })
+        Box::pin(async move { self.ask_operator_keys(&command).await })
     }
 
-    fn change(&self, change: Change) -> Asking<'_, bool> {
+    fn change(&self, change: Change) -> StoreFuture<'_, bool> {
         Box::pin(async move {
             match self.run_change(change, false).await? {
                 -1 => Err(too_many_controls()),
@@ -185,11 +190,11 @@ impl Board for Redis {
         })
     }
 
-    fn restore(&self, change: Change) -> Asking<'_, bool> {
+    fn restore(&self, change: Change) -> StoreFuture<'_, bool> {
         Box::pin(async move { Ok(self.run_change(change, true).await? == 0) })
     }
 
-    fn look(&self, check: Check, now: u64) -> Asking<'_, Outcome> {
+    fn look(&self, check: Check, now: u64) -> StoreFuture<'_, Outcome> {
         Box::pin(async move {
             let (limit, tag, mut keys) = (Limit::of(&check, now), &check.key, Vec::new());
             let keep = |name: &str| keys.push(name.to_owned());
@@ -214,7 +219,7 @@ impl Board for Redis {
         })
     }
 
-    fn servers(&self) -> Asking<'_, Vec<ServerFacts>> {
+    fn servers(&self) -> StoreFuture<'_, Vec<ServerFacts>> {
         Box::pin(async {
             let nodes = self.nodes(CONNECT_TIMEOUT).await?;
             Ok(join_all(nodes.into_iter().map(|(node, tag)| self.facts(node, tag))).await)

@@ -21,8 +21,8 @@ use tokio::time::Instant;
 pub use self::connect::credentials::Credentials;
 pub(crate) use self::connect::{
     credentials::{Authenticator, Callback},
-    endpoint::Target,
-    sentinel::Witness,
+    endpoint::Endpoint,
+    sentinel::MasterSource,
     settings::{GRACE_MS, Settings},
     url::Tls,
 };
@@ -53,20 +53,20 @@ pub(super) enum Servers {
 }
 
 impl Redis {
-    pub(crate) fn new(target: Target, settings: Settings) -> Self {
+    pub(crate) fn new(endpoint: Endpoint, settings: Settings) -> Self {
         let settings = Arc::new(settings);
         let one = |name, connector| {
             Servers::One(Node::new(name, Server::new(settings.clone(), connector, false), None))
         };
-        let servers = match target {
-            Target::Pool(pool) => one("pool".to_owned(), Connector::Pool(pool)),
-            Target::Direct(server) => {
+        let servers = match endpoint {
+            Endpoint::Pool(pool) => one("pool".to_owned(), Connector::Pool(pool)),
+            Endpoint::Direct(server) => {
                 one(server.addr().to_string(), Connector::Direct { server, certificate_name: None })
             }
-            Target::Sentinel { name, witnesses } => {
-                one(name, Connector::Sentinel(Sentinels::new(witnesses)))
+            Endpoint::Sentinel { name, sources } => {
+                one(name, Connector::Sentinel(Sentinels::new(sources)))
             }
-            Target::Cluster { first_seed, others } => {
+            Endpoint::Cluster { first_seed, others } => {
                 Servers::Cluster(Cluster::new(settings.clone(), first_seed, &others))
             }
         };

@@ -47,16 +47,16 @@ pub(crate) fn tag(key: &Key) -> &str {
 
 /// A key for finding out how the server is sharded. Like a counter's, it varies on both sides of
 /// its `tags`.
-pub(crate) fn survey(prefix: &str, number: usize, tags: &str) -> String {
+pub(crate) fn shard_test(prefix: &str, number: usize, tags: &str) -> String {
     format!("{prefix}:v1:~probe:{number}:{tags}:{number}")
 }
 
 /// A key of the operator controls. They all have the tag of [`Key::everyone`].
-pub(crate) fn board(prefix: &str, set: &str) -> String {
+pub(crate) fn operator_key(prefix: &str, set: &str) -> String {
     format!("{prefix}:v1:~ops:{{all}}:{set}")
 }
 
 /// A key that is never written, on the server that holds `key`.
-pub(crate) fn board_probe(prefix: &str, key: &Key) -> String {
+pub(crate) fn never_written(prefix: &str, key: &Key) -> String {
     format!("{prefix}:v1:~ops:{{{}}}:none", tag(key))
 }

@@ -134,7 +134,7 @@ impl Connection {
         let connecting = async {
             let mut connection = self.connect_and_log_in().await?;
             match self.purpose {
-                Purpose::Main => self.server.survey(&mut connection).await?,
+                Purpose::Main => self.server.detect_sharding(&mut connection).await?,
                 Purpose::Spare => self.server.prove(&mut connection).await?,
                 Purpose::Plain => {}
             }

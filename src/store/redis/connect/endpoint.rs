@@ -2,19 +2,19 @@ use std::sync::Arc;
 
 use redis::ConnectionInfo;
 
-use super::{connector::AnyPool, sentinel::Witness};
+use super::{connector::AnyPool, sentinel::MasterSource};
 use crate::model::Error;
 
 /// Which servers to talk to.
 #[derive(Clone)]
-pub(crate) enum Target {
+pub(crate) enum Endpoint {
     Pool(Arc<dyn AnyPool>),
     Direct(ConnectionInfo),
-    Sentinel { name: String, witnesses: Vec<Witness> },
+    Sentinel { name: String, sources: Vec<MasterSource> },
     Cluster { first_seed: ConnectionInfo, others: Vec<ConnectionInfo> },
 }
 
-impl Target {
+impl Endpoint {
     pub(crate) fn of_seeds(seeds: Vec<ConnectionInfo>) -> Result<Self, Error> {
         let mut seeds = seeds.into_iter();
         let first_seed =

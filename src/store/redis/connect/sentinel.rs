@@ -35,7 +35,7 @@ const POLL_TIMEOUT: Duration = Duration::from_secs(5);
 /// Something that can name the master.
 #[derive(Clone)]
 #[allow(clippy::large_enum_variant, reason = "there is one for each server, made once")]
-pub(crate) enum Witness {
+pub(crate) enum MasterSource {
     Sentinel {
         sentinel: ConnectionInfo,
         master_name: String,
@@ -54,7 +54,7 @@ struct Master {
 }
 
 pub(crate) struct Sentinels {
-    witnesses: Vec<Witness>,
+    sources: Vec<MasterSource>,
     state: watch::Sender<State>,
     generation: AtomicU64,
     watchers: Once,
@@ -62,16 +62,16 @@ pub(crate) struct Sentinels {
 
 #[derive(Default)]
 struct State {
-    /// The last answer of each witness that has given one.
+    /// The last answer of each source that has given one.
     answers: HashMap<usize, Result<Master, Error>>,
     /// Kept while no Sentinel answers.
     master: Option<Master>,
 }
 
 impl Sentinels {
-    pub(crate) fn new(witnesses: Vec<Witness>) -> Arc<Self> {
+    pub(crate) fn new(sources: Vec<MasterSource>) -> Arc<Self> {
         let (state, generation) = Default::default();
-        Arc::new(Self { witnesses, state, generation, watchers: Once::new() })
+        Arc::new(Self { sources, state, generation, watchers: Once::new() })
     }
 
     pub(crate) fn generation(&self) -> u64 {
@@ -83,17 +83,17 @@ impl Sentinels {
         login: Option<&Credentials>,
     ) -> Result<MultiplexedConnection, Error> {
         self.watchers.call_once(|| {
-            for (index, witness) in self.witnesses.iter().cloned().enumerate() {
-                tasks::spawn_in_background(watch(Arc::downgrade(self), index, witness));
+            for (index, source) in self.sources.iter().cloned().enumerate() {
+                tasks::spawn_in_background(watch(Arc::downgrade(self), index, source));
             }
         });
         open(&self.master().await?, login, None).await
     }
 
-    /// Waits until a witness has named the master, or all have failed to.
+    /// Waits until a source has named the master, or all have failed to.
     async fn master(&self) -> Result<ConnectionInfo, Error> {
         let is_settled =
-            |state: &State| state.master.is_some() || state.answers.len() == self.witnesses.len();
+            |state: &State| state.master.is_some() || state.answers.len() == self.sources.len();
         drop(self.state.subscribe().wait_for(is_settled).await);
         let state = self.state.borrow();
         if let Some(master) = &state.master {
@@ -109,10 +109,10 @@ impl Sentinels {
         ))
     }
 
-    fn record(&self, witness: usize, answer: Result<Master, Error>) {
+    fn record(&self, source: usize, answer: Result<Master, Error>) {
         let mut moved_to = None;
         self.state.send_modify(|state| {
-            state.answers.insert(witness, answer);
+            state.answers.insert(source, answer);
             let Some(newest) = state.newest().cloned() else { return };
             if state.master.as_ref().is_some_and(|old| old.server.addr() != newest.server.addr()) {
                 self.generation.fetch_add(1, Ordering::Relaxed);
@@ -147,10 +147,10 @@ impl State {
     }
 }
 
-async fn watch(sentinels: Weak<Sentinels>, index: usize, witness: Witness) {
+async fn watch(sentinels: Weak<Sentinels>, index: usize, source: MasterSource) {
     let mut connection = None;
     loop {
-        let answer = within(POLL_TIMEOUT, witness.ask(&mut connection)).await;
+        let answer = within(POLL_TIMEOUT, source.ask(&mut connection)).await;
         let Some(sentinels) = sentinels.upgrade() else { return };
         sentinels.record(index, answer.unwrap_or_else(|| Err(errors::timed_out(POLL_TIMEOUT))));
         drop(sentinels);
@@ -158,7 +158,7 @@ async fn watch(sentinels: Weak<Sentinels>, index: usize, witness: Witness) {
     }
 }
 
-impl Witness {
+impl MasterSource {
     /// `kept` is the connection of the last time, if that went well.
     async fn ask(&self, kept: &mut Option<MultiplexedConnection>) -> Result<Master, Error> {
         match self {

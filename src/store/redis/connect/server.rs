@@ -15,7 +15,7 @@ use tokio::time::Instant;
 use super::{
     connector::Connector,
     settings::Settings,
-    sharding::{Grouping, Survey},
+    sharding::{Grouping, ShardTest},
 };
 use crate::{
     clock::TimeSource,
@@ -85,18 +85,18 @@ impl Server {
 
     /// Makes sure that the server has taken the connection, and is not about to hang up on it.
     pub(crate) async fn prove(&self, connection: &mut MultiplexedConnection) -> Result<(), Error> {
-        Survey { connection, prefix: &self.settings.prefix, is_sharded: true }.touch().await
+        ShardTest { connection, prefix: &self.settings.prefix, is_sharded: true }.touch().await
     }
 
     /// Finds out how the server is sharded, which may have changed since the last connection.
-    pub(crate) async fn survey(&self, connection: &mut MultiplexedConnection) -> Result<(), Error> {
+    pub(crate) async fn detect_sharding(
+        &self,
+        connection: &mut MultiplexedConnection,
+    ) -> Result<(), Error> {
         let Settings { prefix, is_sharded, .. } = &*self.settings;
-        let mut survey = Survey { connection, prefix, is_sharded: *is_sharded };
-        let found = if self.is_cluster_node {
-            survey.cluster_node().await
-        } else {
-            survey.one_address().await
-        };
+        let mut test = ShardTest { connection, prefix, is_sharded: *is_sharded };
+        let found =
+            if self.is_cluster_node { test.cluster_node().await } else { test.one_address().await };
         let mut grouping = self.grouping.lock();
         match found {
             Ok(found) => *grouping = Some(found),

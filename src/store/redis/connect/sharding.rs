@@ -5,7 +5,7 @@
 //! be counted in the wrong place. So keys are written in one call, and each is then looked for by a
 //! call of its own.
 
-use std::hash::{BuildHasher, RandomState};
+use std::hash::BuildHasher;
 
 use redis::{Cmd, Pipeline, Value, aio::MultiplexedConnection};
 
@@ -51,14 +51,14 @@ impl Grouping {
     }
 }
 
-pub(crate) struct Survey<'a> {
+pub(crate) struct ShardTest<'a> {
     pub(crate) connection: &'a mut MultiplexedConnection,
     pub(crate) prefix: &'a str,
     /// The application has said that callers must not share a call.
     pub(crate) is_sharded: bool,
 }
 
-impl Survey<'_> {
+impl ShardTest<'_> {
     pub(crate) async fn one_address(&mut self) -> Result<Grouping, Error> {
         let (partition, caller) = (random_tag(), random_tag());
         if self.stay_together(random_tag).await? && !self.is_sharded {
@@ -114,7 +114,7 @@ impl Survey<'_> {
     }
 
     fn names(&self, count: usize, tags: impl Fn() -> String) -> Vec<String> {
-        (0..count).map(|number| names::survey(self.prefix, number, &tags())).collect()
+        (0..count).map(|number| names::shard_test(self.prefix, number, &tags())).collect()
     }
 
     async fn take(&mut self, keys: &[String]) -> Result<Vec<Value>, Error> {
@@ -138,5 +138,5 @@ fn is_found(reply: &Value) -> bool {
 }
 
 fn random_tag() -> String {
-    format!("{{{:016x}}}", RandomState::new().hash_one(()))
+    format!("{{{:016x}}}", rand::random::<u64>())
 }

@@ -6,7 +6,7 @@
 use redis::{ConnectionInfo, IntoConnectionInfo, RedisConnectionInfo, RedisError};
 use url::Url;
 
-use super::{endpoint::Target, sentinel::Witness};
+use super::{endpoint::Endpoint, sentinel::MasterSource};
 use crate::model::Error;
 
 const SENTINEL_PORT: u16 = 26_379;
@@ -15,7 +15,7 @@ const SENTINEL_PORT: u16 = 26_379;
 #[derive(Clone, Default)]
 pub(crate) struct Tls(#[cfg(feature = "tls")] pub(crate) Option<redis::TlsCertificates>);
 
-impl Target {
+impl Endpoint {
     /// `None` for `memory://`.
     pub(crate) fn from_url(url: &str, tls: &Tls) -> Result<Option<Self>, Error> {
         let url = url.trim();
@@ -108,20 +108,20 @@ impl Target {
             };
         }
         review_login_and_fragment(&first);
-        let witness = |mut node: Url| {
+        let source = |mut node: Url| {
             node.set_path(database);
             // Fails only for a URL without a host, which `info` refuses.
             let _ = node.set_port(node.port().or(Some(SENTINEL_PORT)));
             let master = info(node, tls)?;
             let sentinel = master.clone().set_redis_settings(sentinel_login.clone());
-            Ok(Witness::Sentinel {
+            Ok(MasterSource::Sentinel {
                 sentinel,
                 master_name: name.to_string(),
                 master: Box::new(master),
             })
         };
-        let witnesses = nodes.into_iter().map(witness).collect::<Result<_, Error>>()?;
-        Ok(Self::Sentinel { name: format!("sentinel master {name}"), witnesses })
+        let sources = nodes.into_iter().map(source).collect::<Result<_, Error>>()?;
+        Ok(Self::Sentinel { name: format!("sentinel master {name}"), sources })
     }
 }
 

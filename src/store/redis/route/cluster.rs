@@ -30,7 +30,7 @@ use crate::{
         send::{
             job::Job,
             node::{Node, Topology},
-            turns,
+            split,
         },
     },
 };
@@ -103,15 +103,15 @@ impl Cluster {
 
     pub(crate) fn submit(self: &Arc<Self>, job: Job, now: Instant) {
         if job.pending.len() > 1 && job.group(Grouping::ByTag).is_none() {
-            return self.decide_in_turn(job, |check| Grouping::ByTag.group(check));
+            return self.decide_in_parts(job, |check| Grouping::ByTag.group(check));
         }
         let known = self.map.read().route(job_hash_slot(&job)).cloned();
         known.unwrap_or_else(|| self.node(address(&self.first_seed))).submit(job, now);
     }
 
-    fn decide_in_turn(self: &Arc<Self>, job: Job, group: impl Fn(&Check) -> u64) {
+    fn decide_in_parts(self: &Arc<Self>, job: Job, group: impl Fn(&Check) -> u64) {
         let cluster = self.clone();
-        turns::spawn(job, self.settings.timeout, group, move |job| {
+        split::spawn(job, self.settings.timeout, group, move |job| {
             cluster.submit(job, Instant::now())
         });
     }
@@ -225,7 +225,7 @@ impl Cluster {
                 None => errors::from_server(&reason),
             },
             Ok(Whereabouts::Split) if job.pending.len() > 1 => {
-                return self.decide_in_turn(job, |check| check.counter_hash);
+                return self.decide_in_parts(job, |check| check.counter_hash);
             }
             Ok(Whereabouts::Split) => migration::split_error(),
             Err(error) => error,

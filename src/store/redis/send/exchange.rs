@@ -52,7 +52,7 @@ pub(crate) struct Exchange<'a> {
 
 pub(crate) enum Detour {
     /// Its checks cannot share a call.
-    InTurn(Grouping),
+    Split(Grouping),
     /// A Cluster node answered `MOVED`, `ASK` or `TRYAGAIN`.
     Redirected(ServerError),
     /// A Cluster node does not serve one of its undeclared keys.
@@ -189,7 +189,7 @@ impl<'a> Exchange<'a> {
                 };
                 match job.group(grouping) {
                     Some(group) => routed.push(((group, job.is_asking), job)),
-                    None => self.divert(job, Detour::InTurn(grouping)),
+                    None => self.divert(job, Detour::Split(grouping)),
                 }
             }
             routed.sort_by_key(|(route, _)| *route);

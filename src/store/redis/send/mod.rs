@@ -13,4 +13,4 @@ mod probe;
 mod queue;
 mod reply;
 mod script;
-pub(crate) mod turns;
+pub(crate) mod split;

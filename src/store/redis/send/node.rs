@@ -19,7 +19,7 @@ use super::{
     job::Job,
     probe::probe,
     queue::Queue,
-    turns,
+    split,
 };
 use crate::{
     model::{Error, ErrorKind, Key},
@@ -99,7 +99,7 @@ impl Node {
         }
         state.queued += 1;
         self.queue(&mut state, runtime.id()).push(job, now);
-        self.hire(state, &runtime);
+        self.spawn_worker_if_due(state, &runtime);
     }
 
     /// The connection that checks on `runtime` use.
@@ -168,13 +168,16 @@ impl Node {
     }
 
     /// Starts another worker if the runtime's queue needs one.
-    fn hire(self: &Arc<Self>, mut state: MutexGuard<'_, State>, runtime: &Handle) {
+    fn spawn_worker_if_due(self: &Arc<Self>, mut state: MutexGuard<'_, State>, runtime: &Handle) {
         let queue = self.queue(&mut state, runtime.id());
-        let Some(thread) = queue.hire() else { return };
+        let Some(thread) = queue.reserve_worker() else { return };
         let gathers = queue.expects_more();
         drop(state);
-        let worker =
-            Worker { node: self.clone(), runtime: runtime.clone(), duty: Duty::Starting(thread) };
+        let worker = Worker {
+            node: self.clone(),
+            runtime: runtime.clone(),
+            state: WorkerState::Starting(thread),
+        };
         runtime.spawn(worker.run(gathers));
     }
 
@@ -206,9 +209,9 @@ impl Node {
 
     fn divert(self: &Arc<Self>, mut job: Job, detour: Detour) {
         let reason = match detour {
-            Detour::InTurn(grouping) => {
+            Detour::Split(grouping) => {
                 let (node, timeout) = (self.clone(), self.server.settings.timeout);
-                return turns::spawn(
+                return split::spawn(
                     job,
                     timeout,
                     |check| grouping.group(check),
@@ -266,11 +269,11 @@ impl Drop for Node {
 struct Worker {
     node: Arc<Node>,
     runtime: Handle,
-    duty: Duty,
+    state: WorkerState,
 }
 
 /// What the queue counts a worker for.
-enum Duty {
+enum WorkerState {
     Starting(ThreadId),
     Sending { jobs: usize, claim_id: u64 },
     None,
@@ -292,16 +295,16 @@ impl Worker {
     fn next_batch(&mut self) -> Option<(Vec<Job>, Arc<Connection>)> {
         let mut state = self.node.state.lock();
         let queue = self.node.queue(&mut state, self.runtime.id());
-        self.duty.end(queue);
+        self.state.end(queue);
         let (jobs, claim) = queue.take()?;
         state.queued -= jobs.len();
-        self.duty = Duty::Sending { jobs: jobs.len(), claim_id: claim.id };
-        self.node.hire(state, &self.runtime);
+        self.state = WorkerState::Sending { jobs: jobs.len(), claim_id: claim.id };
+        self.node.spawn_worker_if_due(state, &self.runtime);
         Some((jobs, claim.connection))
     }
 }
 
-impl Duty {
+impl WorkerState {
     fn end(&mut self, queue: &mut Queue) {
         match std::mem::replace(self, Self::None) {
             Self::Starting(thread) => queue.worker_has_started(thread),
@@ -314,12 +317,12 @@ impl Duty {
 /// Signs off a worker whose runtime has ended. The last one fails the jobs that are left.
 impl Drop for Worker {
     fn drop(&mut self) {
-        if matches!(self.duty, Duty::None) {
+        if matches!(self.state, WorkerState::None) {
             return;
         }
         let mut state = self.node.state.lock();
         let queue = self.node.queue(&mut state, self.runtime.id());
-        self.duty.end(queue);
+        self.state.end(queue);
         let orphans: Vec<Job> =
             if queue.is_idle() { queue.jobs.drain(..).collect() } else { Vec::new() };
         state.queued -= orphans.len();

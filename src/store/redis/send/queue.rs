@@ -90,7 +90,7 @@ impl Queue {
     ///
     /// A task cannot be taken from the thread that has just spawned it, and that thread may block.
     /// So a worker that another thread has spawned is relied on only once it runs.
-    pub(crate) fn hire(&mut self) -> Option<ThreadId> {
+    pub(crate) fn reserve_worker(&mut self) -> Option<ThreadId> {
         if self.running >= MAX_WORKERS || !self.is_due() {
             return None;
         }

@@ -9,7 +9,7 @@ use crate::{
     tasks,
 };
 
-/// Decides `job` in turns, one for each `group` of its checks, by giving new jobs to `submit`.
+/// Decides `job` in parts, one for each `group` of its checks, by giving new jobs to `submit`.
 ///
 /// It runs as a task, since a caller who leaves must not stop the refunds of a denial.
 pub(crate) fn spawn(
@@ -18,41 +18,41 @@ pub(crate) fn spawn(
     group: impl Fn(&Check) -> u64,
     submit: impl Fn(Job) + Send + Sync + 'static,
 ) {
-    let turns = turns(&job.pending, group);
+    let parts = parts(&job.pending, group);
     tasks::spawn(async move {
         if job.is_wanted() {
             job.may_have_run = true;
-            let answer = decide(&job, turns, timeout, submit).await;
+            let answer = decide(&job, parts, timeout, submit).await;
             job.answer(answer, job.deadline);
         }
     });
 }
 
-/// Charges turn after turn. Once one denies, the earlier ones are refunded and the later ones only
+/// Charges part after part. Once one denies, the earlier ones are refunded and the later ones only
 /// read. If one fails, its checks stay undecided and the others go on.
 async fn decide(
     job: &Job,
-    turns: Vec<PendingDecision>,
+    parts: Vec<PendingDecision>,
     timeout: Duration,
     submit: impl Fn(Job),
 ) -> Answer {
     let (mut action, mut pending, mut time_left) = (job.action, job.pending.clone(), job.deadline);
     let mut first_error = None;
-    for turn in turns {
-        let (part, reply) = Job::new(action, turn.clone(), time_left);
-        submit(part);
+    for part in parts {
+        let (job_of_part, reply) = Job::new(action, part.clone(), time_left);
+        submit(job_of_part);
         let answer;
         (answer, time_left) = reply.await;
         let answered = match answer {
             Ok(answered) => answered,
             // A shadow rule that cannot be counted is left out, and fails nothing.
-            Err(_) if is_shadow(&turn) => PendingDecision::default(),
+            Err(_) if is_shadow(&part) => PendingDecision::default(),
             Err(failure) => {
                 first_error.get_or_insert(failure.error);
                 failure.pending
             }
         };
-        pending.absorb(&turn, &answered);
+        pending.absorb(&part, &answered);
 
         if action == Action::Charge && answered.outcomes().iter().any(Outcome::denies) {
             action = Action::Peek;
@@ -73,22 +73,22 @@ async fn decide(
 }
 
 /// The checks by group. Leaky buckets, whose places cannot always be given back, come late, and
-/// turns with only shadow rules come last.
-fn turns(pending: &PendingDecision, group: impl Fn(&Check) -> u64) -> Vec<PendingDecision> {
-    let mut turns: Vec<(u64, PendingDecision)> = Vec::new();
+/// parts with only shadow rules come last.
+fn parts(pending: &PendingDecision, group: impl Fn(&Check) -> u64) -> Vec<PendingDecision> {
+    let mut parts: Vec<(u64, PendingDecision)> = Vec::new();
     for outcome in pending.outcomes() {
         let own = group(&outcome.check);
-        match turns.iter_mut().find(|(other, _)| *other == own) {
-            Some((_, turn)) => turn.outcomes_mut().push(outcome.clone()),
-            None => turns.push((own, outcome.clone().into())),
+        match parts.iter_mut().find(|(other, _)| *other == own) {
+            Some((_, part)) => part.outcomes_mut().push(outcome.clone()),
+            None => parts.push((own, outcome.clone().into())),
         }
     }
-    turns.sort_by_key(|(_, turn)| (is_shadow(turn), turn.checks().any(Check::queues)));
-    turns.into_iter().map(|(_, turn)| turn).collect()
+    parts.sort_by_key(|(_, part)| (is_shadow(part), part.checks().any(Check::queues)));
+    parts.into_iter().map(|(_, part)| part).collect()
 }
 
-fn is_shadow(turn: &PendingDecision) -> bool {
-    turn.checks().all(|check| check.rule.is_shadow())
+fn is_shadow(part: &PendingDecision) -> bool {
+    part.checks().all(|check| check.rule.is_shadow())
 }
 
 #[cfg(test)]
@@ -100,7 +100,7 @@ mod tests {
     };
 
     #[test]
-    fn a_partition_shares_a_turn_and_what_is_hard_to_refund_comes_late() {
+    fn a_partition_shares_a_part_and_what_is_hard_to_refund_comes_late() {
         let (plain, leaky) = (Quota::per_second(1), "1/s leaky-bucket".parse::<Quota>().unwrap());
         let pending = PendingDecision::from_iter([
             Check::new(Rule::from(plain).shadow(), "trial"),
@@ -108,9 +108,9 @@ mod tests {
             Check::new(plain, Key::from("alice").within("acme")),
             Check::new(plain, "acme"),
         ]);
-        let keys = |turn: &PendingDecision| turn.checks().map(|check| check.key.text()).collect();
+        let keys = |part: &PendingDecision| part.checks().map(|check| check.key.text()).collect();
         let order: Vec<String> =
-            turns(&pending, |check| Grouping::ByTag.group(check)).iter().map(keys).collect();
+            parts(&pending, |check| Grouping::ByTag.group(check)).iter().map(keys).collect();
         assert_eq!(order, ["t:alicet:acme", "t:queue", "t:trial"]);
     }
 }

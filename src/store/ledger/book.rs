@@ -1,0 +1,313 @@
+//! The ledger's state: its accounts, its totals and its time. Nothing here talks to Redis.
+
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize, Ordering::*};
+
+use parking_lot::{Mutex, MutexGuard};
+use smallvec::SmallVec;
+
+use super::{
+    account::{Account, Report},
+    accounts::Accounts,
+};
+use crate::{
+    clock::Clock,
+    model::{CountedIn, Outcome, PendingDecision, Progress},
+    store::{
+        Action,
+        judge::{Reading, Readings, judge},
+        time::Moment,
+    },
+    telemetry::{self, Throttle},
+};
+
+/// Keeps the time that a shard is locked for a clean-up well under a millisecond. With the accounts
+/// that owe, a shard just fits a table of 2,048.
+const SHARD_SIZE: usize = 1_150;
+const MAX_UNSENT: usize = 250_000;
+/// A clock that is off by less than this is taken to have been right.
+const CLOCK_TOLERANCE_MS: u64 = 1_000;
+
+pub(super) const NO_ROOM: &str = "the limiter cannot hold more; see max_local_keys";
+
+pub(super) struct Book {
+    shards: Box<[Mutex<Accounts>]>,
+    /// Each quota is divided by this, under `local_share`.
+    instances: u64,
+    clock: Clock,
+    /// Redis's clock less this instance's, in milliseconds.
+    clock_offset: AtomicI64,
+    knows_clock: AtomicBool,
+    /// The latest time at which anything was booked.
+    latest: AtomicU64,
+    last_id: AtomicU64,
+    unsent: AtomicUsize,
+    dropped: AtomicU64,
+    warnings: Throttle,
+}
+
+/// What became of an adjustment that was booked.
+pub(super) enum Booked {
+    /// It is in the outbox, with this id.
+    Added(u64),
+    /// It has changed or cancelled one that was there.
+    Merged,
+    Dropped,
+}
+
+impl Book {
+    pub(super) fn new(clock: Clock, max_keys: usize, instances: u64) -> Self {
+        let shards = max_keys.div_ceil(SHARD_SIZE).clamp(1, 4_096);
+        let shard = |_| Mutex::new(Accounts::new(max_keys / shards));
+        let (clock_offset, knows_clock, latest, last_id, unsent, dropped, warnings) =
+            Default::default();
+        let shards = (0..shards).map(shard).collect();
+        Self {
+            shards,
+            instances,
+            clock,
+            clock_offset,
+            knows_clock,
+            latest,
+            last_id,
+            unsent,
+            dropped,
+            warnings,
+        }
+    }
+
+    pub(super) fn record(&self, hash: u64, report: Report<'_>) {
+        let mut accounts = self.shard(hash);
+        accounts.open(hash, report.reading.limit.algorithm).learn(report);
+        accounts.trim(report.now);
+    }
+
+    /// Charges or peeks on this instance's own counters. A charge that Redis is known not to have
+    /// run goes in the outbox.
+    pub(super) fn decide(&self, action: Action, asked: &PendingDecision) -> PendingDecision {
+        // Every decision locks its shards in the same order.
+        let mut indexes: SmallVec<[usize; 2]> =
+            asked.checks().map(|check| self.shard_index(check.counter_hash)).collect();
+        indexes.sort_unstable();
+        indexes.dedup();
+        let mut shards: SmallVec<[_; 2]> =
+            indexes.iter().map(|it| self.shards[*it].lock()).collect();
+        let place = |outcome: &Outcome| {
+            indexes.partition_point(|index| *index < self.shard_index(outcome.check.counter_hash))
+        };
+
+        let moment = self.moment();
+        let read = |outcome| Some(self.read(&mut shards[place(outcome)], outcome, moment));
+        let mut readings: Readings = asked.outcomes().iter().map(read).collect();
+        let mut decided = asked.clone();
+        judge(action, &mut decided, &mut readings, moment);
+
+        for (outcome, asked) in decided.outcomes_mut().iter_mut().zip(asked.outcomes()) {
+            // Every instance would see the same threshold crossed.
+            outcome.added = (0, 0);
+            if outcome.receipt.is_some() {
+                self.charge(&mut shards[place(asked)], outcome, asked, moment.now);
+            }
+        }
+        shards.iter_mut().for_each(|accounts| accounts.trim(moment.now));
+        decided
+    }
+
+    /// The whole quota or this instance's share of it, whichever is tighter.
+    fn read(&self, accounts: &mut Accounts, target: &Outcome, moment: Moment) -> Reading {
+        let account = open(accounts, target);
+        let whole = account.read(target, moment.now);
+        let share =
+            (self.instances > 1).then(|| account.read_share(target, self.instances, moment.now));
+        share.filter(|share| share.is_tighter_than(&whole, moment)).unwrap_or(whole)
+    }
+
+    fn charge(&self, accounts: &mut Accounts, outcome: &mut Outcome, asked: &Outcome, now: u64) {
+        let has_not_run = asked.progress == Progress::NotRun;
+        // A slot is not owed: its next renewal takes it in Redis.
+        if has_not_run && !asked.check.takes_slot() && asked.check.cost > 0 {
+            for hash in accounts.in_the_way_of(asked.check.counter_hash, now) {
+                self.drop_outbox(accounts, hash, now, NO_ROOM);
+            }
+            self.book(accounts, Action::Debit, asked, now);
+        } else {
+            open(accounts, asked).apply(Action::Debit, asked, self.instances, now);
+        }
+        let Reading { limit, usage, .. } = open(accounts, asked).read(asked, now);
+        let mut receipt = usage.receipt(&limit, now);
+        receipt.counted_in = if has_not_run { CountedIn::LocalAndOwed } else { CountedIn::Local };
+        outcome.receipt = Some(receipt);
+    }
+
+    /// Changes this instance's own counters, and keeps the change for Redis.
+    pub(super) fn adjust(&self, action: Action, target: &Outcome) -> Booked {
+        self.with_account(target, |accounts, now| self.book(accounts, action, target, now))
+    }
+
+    /// Changes this instance's own counters only. A reset also cancels what it would erase in Redis.
+    pub(super) fn adjust_locally(&self, action: Action, target: &Outcome) {
+        self.with_account(target, |accounts, now| {
+            self.change_in(accounts, target.check.counter_hash, |account| {
+                account.apply(action, target, self.instances, now);
+                if let Some(outbox) = account.outbox_mut().filter(|_| action == Action::Reset) {
+                    outbox.cancel_for_reset(&target.check, now);
+                }
+            });
+        });
+    }
+
+    fn with_account<T>(&self, target: &Outcome, work: impl FnOnce(&mut Accounts, u64) -> T) -> T {
+        let mut accounts = self.shard(target.check.counter_hash);
+        let now = self.moment().now;
+        open(&mut accounts, target);
+        let result = work(&mut accounts, now);
+        accounts.trim(now);
+        result
+    }
+
+    fn book(&self, accounts: &mut Accounts, action: Action, target: &Outcome, now: u64) -> Booked {
+        let id = self.last_id.fetch_add(1, Relaxed) + 1;
+        let booked = self.change_in(accounts, target.check.counter_hash, |account| {
+            let adjustment = account.book(id, action, target, self.instances, now)?;
+            if self.unsent() >= MAX_UNSENT {
+                self.count_dropped(1, NO_ROOM);
+                return Some(Booked::Dropped);
+            }
+            account.outbox_mut()?.push(adjustment);
+            Some(Booked::Added(id))
+        });
+        booked.flatten().unwrap_or(Booked::Merged)
+    }
+
+    fn drop_outbox(&self, accounts: &mut Accounts, hash: u64, now: u64, cause: &str) {
+        let dropped = self.change_in(accounts, hash, |account| {
+            let outbox = account.outbox_mut()?;
+            outbox.remove_where(|adjustment| adjustment.expires <= now);
+            Some(outbox.remove_where(|_| true))
+        });
+        self.count_dropped(dropped.flatten().unwrap_or(0), cause);
+    }
+
+    /// Runs `change` on the account for `hash`, if there is one, with the time.
+    pub(super) fn change<T>(
+        &self,
+        hash: u64,
+        change: impl FnOnce(&mut Account, u64) -> Option<T>,
+    ) -> Option<T> {
+        let mut accounts = self.shard(hash);
+        let now = self.moment().now;
+        let result = self.change_in(&mut accounts, hash, |account| change(account, now));
+        accounts.trim(now);
+        result.flatten()
+    }
+
+    fn change_in<T>(
+        &self,
+        accounts: &mut Accounts,
+        hash: u64,
+        change: impl FnOnce(&mut Account) -> T,
+    ) -> Option<T> {
+        let (result, growth) = accounts.change(hash, change)?;
+        if growth != 0 {
+            // A negative growth wraps around to a subtraction.
+            self.unsent.fetch_add(growth.cast_unsigned(), SeqCst);
+            telemetry::unsent_changed(growth);
+        }
+        Some(result)
+    }
+
+    pub(super) fn count_dropped(&self, count: usize, cause: &str) {
+        if count == 0 {
+            return;
+        }
+        self.dropped.fetch_add(count as u64, Relaxed);
+        telemetry::dropped(count);
+        if self.warnings.is_due() {
+            tracing::warn!(count, cause, "Redis will not be told of some charges or refunds");
+        }
+    }
+
+    pub(super) fn unsent(&self) -> usize {
+        self.unsent.load(SeqCst)
+    }
+
+    pub(super) fn dropped(&self) -> u64 {
+        self.dropped.load(Relaxed)
+    }
+
+    pub(super) fn last_id(&self) -> u64 {
+        self.last_id.load(Relaxed)
+    }
+
+    pub(super) fn is_owing(&self, hash: u64) -> bool {
+        self.shard(hash).outbox(hash).is_some()
+    }
+
+    /// The accounts with something in their outbox. Only one shard is locked at a time.
+    pub(super) fn owing(&self) -> impl Iterator<Item = u64> {
+        self.shards.iter().flat_map(|shard| shard.lock().owing().collect::<Vec<_>>())
+    }
+
+    /// Whether an adjustment with an id up to `id` is unconfirmed.
+    pub(super) fn holds_any_up_to(&self, id: u64) -> bool {
+        self.shards.iter().any(|shard| {
+            let accounts = shard.lock();
+            let mut oldest =
+                accounts.owing().filter_map(|hash| accounts.outbox(hash)?.iter().next());
+            oldest.any(|adjustment| adjustment.id <= id)
+        })
+    }
+
+    /// Until Redis first answers, the book runs on this instance's own clock. If that turns out to be
+    /// wrong, the times in the outboxes are corrected.
+    pub(super) fn set_clock_offset(&self, offset: i64) {
+        if self.knows_clock.load(Relaxed) {
+            return self.clock_offset.store(offset, Relaxed);
+        }
+        let mut shards: Vec<_> = self.shards.iter().map(Mutex::lock).collect();
+        self.clock_offset.store(offset, Relaxed);
+        if !self.knows_clock.swap(true, Relaxed) && offset.unsigned_abs() > CLOCK_TOLERANCE_MS {
+            self.latest.store(0, Relaxed);
+            let now = self.moment().now;
+            shards.iter_mut().for_each(|accounts| accounts.shift(offset, now));
+        }
+    }
+
+    /// Redis's time, as far as this instance knows it.
+    fn moment(&self) -> Moment {
+        let time = self.clock.now_ms().saturating_add_signed(self.clock_offset.load(Relaxed));
+        let latest = self.latest.load(Relaxed);
+        let moment = Moment::new(time, latest);
+        if moment.now != latest {
+            // If another thread has just moved the time, its value stands.
+            let _ = self.latest.compare_exchange(latest, moment.now, Relaxed, Relaxed);
+        }
+        moment
+    }
+
+    fn shard(&self, hash: u64) -> MutexGuard<'_, Accounts> {
+        self.shards[self.shard_index(hash)].lock()
+    }
+
+    fn shard_index(&self, hash: u64) -> usize {
+        hash as usize % self.shards.len()
+    }
+}
+
+impl Drop for Book {
+    fn drop(&mut self) {
+        let (now, owing): (_, Vec<u64>) = (self.moment().now, self.owing().collect());
+        for hash in owing {
+            self.drop_outbox(
+                &mut self.shard(hash),
+                hash,
+                now,
+                "the limiter was dropped first; call flush",
+            );
+        }
+        telemetry::report_unsent();
+    }
+}
+
+fn open<'a>(accounts: &'a mut Accounts, target: &Outcome) -> &'a mut Account {
+    accounts.open(target.check.counter_hash, target.check.rule.quota().algorithm())
+}

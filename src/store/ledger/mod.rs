@@ -1,0 +1,303 @@
+//! The ledger: for each counter, what Redis last said and what it has not been told.
+//!
+//! Local limiting decides on the sum of the two. Every refund, settlement, block, released slot and
+//! local admission goes into the [`outbox`] of its [`account`], and is sent until Redis confirms it.
+
+mod account;
+mod accounts;
+mod adjustment;
+mod book;
+mod outbox;
+
+use std::{
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tokio::time::{sleep, timeout};
+
+pub(crate) use self::{account::Report, outbox::Note};
+use self::{
+    book::{Book, Booked, NO_ROOM},
+    outbox::Sending,
+};
+use super::{Action, Reply};
+use crate::{
+    clock::Clock,
+    model::{Check, CountedIn, Error, ErrorKind, Outcome, PendingDecision},
+    tasks, telemetry,
+};
+
+const ROUND_PAUSE: Duration = Duration::from_millis(100);
+const FLUSH_PAUSE: Duration = Duration::from_millis(10);
+/// Leaves most of the store's queue to checks.
+const ACCOUNTS_PER_ROUND: usize = 1_024;
+const SENDING_LOCKS: usize = 64;
+
+/// The way to Redis.
+pub(crate) trait Transport: Send + Sync {
+    /// Starts to send an adjustment. Whoever learns how it went ends the ticket.
+    fn send(&self, action: Action, target: Outcome, ticket: Ticket) -> Reply;
+
+    /// Whether an action on the counter of `check` would fail at once.
+    fn is_down(&self, check: &Check) -> bool;
+}
+
+pub(crate) struct Ledger {
+    /// Names this limiter's notes in Redis.
+    pub(crate) name: String,
+    book: Book,
+    /// Whether the outage policy counts locally, and so needs what Redis says.
+    keeps_reports: bool,
+    transport: Weak<dyn Transport>,
+    /// One is held while an account's adjustments are queued, so that they keep their order.
+    sending: [Mutex<()>; SENDING_LOCKS],
+    /// Counts the calls that are sent and the replies that come, which puts them in order.
+    events: AtomicU64,
+    has_task: AtomicBool,
+}
+
+/// Goes with one send of an adjustment, and tells the ledger what became of it.
+pub(crate) struct Ticket {
+    ledger: Arc<Ledger>,
+    hash: u64,
+    id: u64,
+    number: u32,
+    pub(crate) note: Option<Note>,
+}
+
+impl Ledger {
+    /// `instances` share each quota in an outage. It is `None` if the policy does not count.
+    pub(crate) fn new(
+        transport: Weak<dyn Transport>,
+        clock: Clock,
+        max_keys: usize,
+        instances: Option<u64>,
+    ) -> Self {
+        Self {
+            name: format!("{:016x}", rand::random::<u64>()),
+            book: Book::new(clock, max_keys, instances.unwrap_or(1)),
+            keeps_reports: instances.is_some(),
+            transport,
+            sending: std::array::from_fn(|_| Mutex::new(())),
+            events: AtomicU64::new(0),
+            has_task: AtomicBool::new(false),
+        }
+    }
+
+    pub(crate) fn next_event(&self) -> u64 {
+        self.events.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    /// Keeps what Redis has said of a counter, for an outage.
+    pub(crate) fn record(&self, check: &Check, report: Report<'_>) {
+        if self.keeps_reports {
+            self.book.record(check.counter_hash, report);
+        }
+    }
+
+    pub(crate) fn set_clock_offset(&self, offset: i64) {
+        self.book.set_clock_offset(offset);
+    }
+
+    /// Charges or peeks without Redis.
+    pub(crate) fn decide(
+        self: &Arc<Self>,
+        action: Action,
+        asked: &PendingDecision,
+    ) -> PendingDecision {
+        let decided = self.book.decide(action, asked);
+        self.keep_sending();
+        decided
+    }
+
+    /// Applies a debit, refund or block here, and sees to it that Redis applies it once.
+    ///
+    /// Gives the reply to the first try, unless there was nothing to send. A failure of that try loses
+    /// nothing.
+    ///
+    /// # Errors
+    ///
+    /// If the ledger is full.
+    pub(crate) fn adjust(
+        self: &Arc<Self>,
+        action: Action,
+        target: &Outcome,
+    ) -> Result<Option<Reply>, Error> {
+        // Nobody knows whether Redis ran this charge, and refunding it might free another's.
+        if matches!(action, Action::Refund(receipt) if receipt.counted_in == CountedIn::Local)
+            && !target.check.takes_slot()
+        {
+            self.adjust_locally(action, target);
+            return Ok(None);
+        }
+        let hash = target.check.counter_hash;
+        let in_order = self.sending_lock(hash).lock();
+        let fresh = match self.book.adjust(action, target) {
+            Booked::Added(id) if !matches!(action, Action::Refund(_)) => Some((id, action, target)),
+            Booked::Added(_) | Booked::Merged => None,
+            Booked::Dropped => return Err(Error::new(ErrorKind::Overloaded, NO_ROOM)),
+        };
+        let reply = self.send_outbox(hash, fresh);
+        drop(in_order);
+        self.keep_sending();
+        Ok(reply)
+    }
+
+    /// Changes only what local limiting decides on.
+    pub(crate) fn adjust_locally(&self, action: Action, target: &Outcome) {
+        self.book.adjust_locally(action, target);
+    }
+
+    /// Queues what is unsent for the counter of `check`, so that Redis hears of it first.
+    pub(crate) fn send_before(self: &Arc<Self>, check: &Check) {
+        if self.book.unsent() > 0 && self.book.is_owing(check.counter_hash) {
+            self.send_if_up(check);
+        }
+    }
+
+    /// Waits until Redis has confirmed every adjustment that has been made so far.
+    pub(crate) async fn flush(self: &Arc<Self>, max_wait: Duration) -> Result<(), Error> {
+        let last_id = self.book.last_id();
+        let flushing = async {
+            while self.book.holds_any_up_to(last_id) {
+                if !self.run_round().await && self.book.holds_any_up_to(last_id) {
+                    sleep(FLUSH_PAUSE).await;
+                }
+            }
+        };
+        let is_late = timeout(max_wait, flushing).await.is_err();
+        telemetry::report_unsent();
+        match (is_late, self.book.dropped()) {
+            (false, 0) => Ok(()),
+            (true, _) => Err(Error::new(
+                ErrorKind::Timeout,
+                format_args!(
+                    "Redis has not confirmed every release and charge within {max_wait:?}"
+                ),
+            )),
+            (false, dropped) => Err(Error::new(
+                ErrorKind::Overloaded,
+                format_args!(
+                    "{dropped} of this limiter's late charges, refunds and blocks were dropped, and \
+                     Redis will not hear of them; the log has the cause"
+                ),
+            )),
+        }
+    }
+
+    /// Makes sure that a task sends whatever is unconfirmed.
+    fn keep_sending(self: &Arc<Self>) {
+        let is_needed = self.book.unsent() > 0 && !self.has_task.load(Ordering::SeqCst);
+        if is_needed && !self.has_task.swap(true, Ordering::SeqCst) {
+            tasks::spawn_in_background(send_until_confirmed(Arc::downgrade(self)));
+        }
+    }
+
+    /// Sends some outboxes, and waits for the replies. Returns whether Redis confirmed any.
+    async fn run_round(self: &Arc<Self>) -> bool {
+        let instant = Instant::now();
+        let send = |hash| {
+            let check = self.book.change(hash, |account, now| {
+                let outbox = account.outbox_mut()?;
+                let in_doubt = outbox.tidy(now, instant);
+                self.book
+                    .count_dropped(in_doubt, "its reply was lost, and Redis stayed away too long");
+                outbox.first_waiting().cloned()
+            });
+            self.send_if_up(&check?)
+        };
+        let replies: Vec<Reply> =
+            self.book.owing().filter_map(send).take(ACCOUNTS_PER_ROUND).collect();
+        join_all(replies).await.iter().any(Result::is_ok)
+    }
+
+    fn send_if_up(self: &Arc<Self>, check: &Check) -> Option<Reply> {
+        if self.transport.upgrade()?.is_down(check) {
+            return None;
+        }
+        let _in_order = self.sending_lock(check.counter_hash).lock();
+        self.send_outbox(check.counter_hash, None)
+    }
+
+    /// Queues each waiting adjustment of an account, until one fails at once, and gives the last reply.
+    ///
+    /// `fresh` is a debit or block that has just been made. It goes as the caller asked for it, and so
+    /// applies at Redis's own time.
+    fn send_outbox(
+        self: &Arc<Self>,
+        hash: u64,
+        fresh: Option<(u64, Action, &Outcome)>,
+    ) -> Option<Reply> {
+        let (transport, in_background) = (self.transport.upgrade()?, tasks::uses_background());
+        let (mut last_id, mut reply) = (0, None);
+        while let Some(sending) = self
+            .book
+            .change(hash, |account, now| account.outbox_mut()?.next(last_id, in_background, now))
+        {
+            let Sending { action, target, id, number, note } = sending;
+            let (action, target) = match fresh {
+                Some((fresh_id, action, target)) if fresh_id == id => (action, target.undecided()),
+                _ => (action, target),
+            };
+            let ticket = Ticket { ledger: self.clone(), hash, id, number, note };
+            (last_id, reply) = (id, Some(transport.send(action, target, ticket)));
+        }
+        reply
+    }
+
+    fn sending_lock(&self, hash: u64) -> &Mutex<()> {
+        &self.sending[hash as usize % SENDING_LOCKS]
+    }
+}
+
+async fn send_until_confirmed(ledger: Weak<Ledger>) {
+    let mut has_progressed = false;
+    loop {
+        if !has_progressed {
+            sleep(ROUND_PAUSE).await;
+        }
+        let Some(ledger) = ledger.upgrade() else { return };
+        has_progressed = ledger.run_round().await;
+        telemetry::report_unsent();
+        if ledger.book.unsent() == 0 {
+            ledger.has_task.store(false, Ordering::SeqCst);
+            // Something may have been added by a thread that still saw this task.
+            return ledger.keep_sending();
+        }
+    }
+}
+
+impl Ticket {
+    /// Redis has applied the adjustment, now or earlier. `report` has the usage afterwards.
+    pub(crate) fn confirm(self, report: Option<Report<'_>>) {
+        self.ledger.book.change(self.hash, |account, _| {
+            if let Some(outbox) = account.outbox_mut() {
+                outbox.remove(self.id);
+            }
+            report.map(|report| account.learn(report))
+        });
+    }
+
+    /// The adjustment will be sent again.
+    pub(crate) fn fail(self, may_have_run: bool) {
+        self.ledger.book.change(self.hash, |account, _| {
+            account.outbox_mut().map(|outbox| outbox.fail(self.id, self.number, may_have_run))
+        });
+    }
+
+    /// Redis will never take the adjustment.
+    pub(crate) fn give_up(self, cause: &Error) {
+        let book = &self.ledger.book;
+        if book.change(self.hash, |account, _| Some(account.outbox_mut()?.remove(self.id)))
+            == Some(true)
+        {
+            book.count_dropped(1, &cause.to_string());
+        }
+    }
+}

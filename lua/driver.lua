@@ -2,11 +2,11 @@
 -- little-endian doubles, which are quick to read and the same on every server.
 --
 -- KEYS: for each step, for each rule of its operation: the counter's key, and then the lockout's
---   key if the rule has a lockout.
+--   key if the rule has a lockout. An adjustment can have one more, for its note.
 -- ARGV[1]: the time to use, or -1 for Redis's own; the latest time that the client has seen; the
 --   times from and up to which the client's windows are right; how long a key outlives its use; and
 --   then the operations. Each is an action, its number of rules, each rule's fields in the
---   order below, and what a refund or a block needs. See `Action` and `Limit` in the Rust.
+--   order below, and what adjust.lua reads. See `Action` and `Limit` in the Rust.
 -- ARGV[2]: two bytes for each step: the number of its operation, and how many callers ask as one.
 -- ARGV[3] and on: on a Cluster, the keys can stand here instead.
 -- Reply: a list. Its first item has the time, and then for each step and rule the usage, as the
@@ -23,6 +23,7 @@
 --                         returns what `report` does when nothing is missing
 --   report(key, missing)  returns up to four numbers; a denied caller lacks `missing` units
 --   refund(key)           takes `rule.cost` off the charge that `rule.charge` describes
+--   repay(key, amount)    spends as of the time of `rule.charge`; without it, `spend` does
 --   lifetime(key)         returns how long the key must live
 -- An algorithm whose report is its usage alone may return a fourth function, which saves a command
 -- where all of an operation's rules have one. See fixed_window.lua.
@@ -78,13 +79,8 @@ while position <= #packed do
     is_plain = is_plain and cost > 0 and not (rule.lock or rule.is_shadow)
   end
   operation.is_plain, operation.charge = is_plain, is_plain and has_charge
-  if action == 'refund' then
-    local refunded = {}
-    refunded.at, refunded.window, refunded.whole, refunded.part, position =
-      read_packed('<dddd', packed, position)
-    operation[1].charge = refunded
-  elseif action == 'block' then
-    operation[1].block, position = read_packed('<d', packed, position)
+  if action ~= 'charge' and action ~= 'peek' then
+    position = import('adjust').read_arguments(operation, packed, position)
   end
   operations[#operations + 1] = operation
 end

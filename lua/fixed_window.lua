@@ -69,6 +69,13 @@ return function(rule, index, charge_earlier_rules, keys, numbers)
       end
     end
 
+    -- The key is that of the charge's own window, which may have ended.
+    function rule.repay(key, amount)
+      if lifetime(key) > rule.grace then
+        spend(key, amount)
+      end
+    end
+
     -- The key is that of the charge's own window, so a later window gains nothing.
     function rule.refund(key)
       if used > 0 then

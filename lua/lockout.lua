@@ -1,7 +1,7 @@
 -- Denies a caller until a set time, whatever its usage.
 --
 -- `length` is that of a lockout, and 0 if the rule can only be blocked.
--- Rule: `block`, the length of a block; and for a refund, period and charge.at.
+-- Rule: for a refund, period and charge.at.
 -- Stored: "<end of a block>:<end of a lockout>". They stand apart as a refund lifts only a lockout.
 -- Reply: both, as they were read, after the algorithm's own numbers.
 
@@ -33,16 +33,20 @@ return function(rule, length)
     return read_blocked, read_locked
   end
 
-  function lock.start(key)
-    if length > 0 and locked_until <= now then
-      locked_until = now + length
+  -- Makes the block and the lockout last at least until these times.
+  function lock.extend(key, block_end, lockout_end)
+    if block_end > math.max(blocked_until, now) or lockout_end > math.max(locked_until, now) then
+      blocked_until = math.max(blocked_until, block_end)
+      locked_until = math.max(locked_until, lockout_end)
       write(key)
     end
   end
 
-  function lock.block(key)
-    blocked_until = math.max(blocked_until, now + rule.block)
-    write(key)
+  -- Starts a lockout as of the time `at`, unless one is running.
+  function lock.start(key, at)
+    if length > 0 and locked_until <= now then
+      lock.extend(key, 0, at + length)
+    end
   end
 
   -- Lifts a lockout that began within a period of the refunded charge.

@@ -1,6 +1,6 @@
 -- At most the count in any span of one period.
 --
--- Rule: period; and for a refund, cost and charge.at.
+-- Rule: period; and for a refund or a late debit, cost and charge.at.
 -- Stored: a sorted set with an entry for each millisecond that had admissions. The score is that
 --   time, and the member is "<start>:<units>", where `start` is the running total before the entry.
 --   The usage is thus a difference of two entries, however long the log is.
@@ -9,7 +9,8 @@
 
 -- A refund renumbers the entries after its own, up to this many. Past that it removes the oldest
 -- units instead, from at most MAX_DROPPED entries. The caller gets the same room back at once, and
--- later room comes no sooner than it would have.
+-- later room comes no sooner than it would have. A late debit renumbers as many, and past that it
+-- joins the newest entry.
 local MAX_RENUMBERED = 128
 local MAX_DROPPED = 1024
 
@@ -123,21 +124,50 @@ return function(rule)
   return read, spend, function()
     rule.lifetime, rule.report = lifetime, report
 
+    -- Adds `change` units at the time of the charge, and renumbers the entries after it.
+    -- `found` has the entries from that time on.
+    local function renumber(key, found, change)
+      local charged_at, first = rule.charge.at, entry(found, 1)
+      call('ZREMRANGEBYRANK', key, digits[-#found / 2], '-1')
+      if first.at > charged_at then
+        add(key, charged_at, first.start, first.start + change)
+      end
+      for index = 1, #found, 2 do
+        local moved = entry(found, index)
+        local start = moved.at == charged_at and moved.start or moved.start + change
+        add(key, moved.at, start, moved.finish + change)
+      end
+    end
+
+    function rule.repay(key, amount)
+      local charged_at = math.min(rule.charge.at, at)
+      if charged_at <= at - period then
+        return
+      elseif not newest or newest.at <= charged_at then
+        at = charged_at
+        spend(key, amount)
+        return
+      end
+      local found = entries_since(key, charged_at, MAX_RENUMBERED + 2)
+      if #found / 2 <= MAX_RENUMBERED + 1 then
+        renumber(key, found, amount)
+        call('PEXPIRE', key, digits[lifetime(key)])
+      else
+        at = newest.at
+        spend(key, amount)
+      end
+    end
+
     function rule.refund(key)
       local cost, charged_at = rule.cost, rule.charge.at
       if used == 0 or charged_at <= at - period then
         return
       end
       local found = entries_since(key, charged_at, MAX_RENUMBERED + 2)
-      local own, count = entry(found, 1), math.floor(#found / 2)
+      local own = entry(found, 1)
       local holds_charge = own and own.at == charged_at and own.finish - own.start >= cost
-      if holds_charge and count <= MAX_RENUMBERED + 1 then
-        call('ZREMRANGEBYRANK', key, digits[-count], '-1')
-        add(key, own.at, own.start, own.finish - cost)
-        for index = 3, #found, 2 do
-          local later = entry(found, index)
-          add(key, later.at, later.start - cost, later.finish - cost)
-        end
+      if holds_charge and #found / 2 <= MAX_RENUMBERED + 1 then
+        renumber(key, found, -cost)
       else
         local first, rank = search(key, cost, math.min(cost, MAX_DROPPED))
         local last = entry_at_rank(key, rank)

@@ -3,8 +3,6 @@
 -- Each function takes the step's operation, the batch's keys, and the index of the step's first
 -- key. Those that add to the reply's `numbers` return its new length.
 
--- Debt stops here, which keeps every sum exact.
-local MAX_USAGE = 2e12
 -- In the reply, in place of the numbers of a shadow rule that could not be read.
 local UNREADABLE = -2
 
@@ -47,7 +45,7 @@ end
 local function spend(rule, keys, at, amount)
   rule.spend(keys[at], amount)
   if rule.lock and rule.used + amount >= rule.capacity then
-    rule.lock.start(keys[at + 1])
+    rule.lock.start(keys[at + 1], rule.now)
   end
 end
 
@@ -66,27 +64,6 @@ local function missing(rule, callers, amount)
     return 0
   end
   return math.max(0, rule.used + amount + cost - rule.ceiling)
-end
-
-local function adjust(action, rule, keys, at)
-  if action == 'reset' then
-    call('UNLINK', keys[at])
-    if rule.lock then
-      call('UNLINK', keys[at + 1])
-    end
-    return
-  end
-  read(rule, keys, at)
-  if action == 'block' then
-    rule.lock.block(keys[at + 1])
-  elseif action == 'refund' then
-    rule.refund(keys[at])
-    if rule.lock then
-      rule.lock.lift(keys[at + 1])
-    end
-  elseif action == 'debit' and rule.used < MAX_USAGE then
-    spend(rule, keys, at, math.min(rule.cost, MAX_USAGE - rule.used))
-  end
 end
 
 -- Given that every rule has been read: if the step is a charge, charges as many of `callers` as
@@ -123,7 +100,7 @@ function steps.run(operation, keys, first_key, callers, numbers, length)
   complete(operation)
   local action = operation.action
   if action ~= 'charge' and action ~= 'peek' then
-    adjust(action, operation[1], keys, first_key)
+    import('adjust').run(operation, keys, first_key)
     callers = 0
   end
   for _, rule in ipairs(operation) do

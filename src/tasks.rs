@@ -1,6 +1,6 @@
 //! Work that goes on without its caller, and the runtime that it goes on in.
 
-use std::{sync::LazyLock, thread};
+use std::{cell::Cell, sync::LazyLock, thread};
 
 use tokio::{
     runtime::{Builder, Handle, RuntimeFlavor},
@@ -12,9 +12,16 @@ use tokio::{
 static BACKGROUND: LazyLock<Option<Handle>> = LazyLock::new(|| {
     let runtime = Builder::new_current_thread().enable_all().build().ok()?;
     let handle = runtime.handle().clone();
-    let run = move || runtime.block_on(std::future::pending::<()>());
+    let run = move || {
+        IS_BACKGROUND.set(true);
+        runtime.block_on(std::future::pending::<()>());
+    };
     thread::Builder::new().name("rate-limit".into()).spawn(run).ok().map(|_| handle)
 });
+
+thread_local! {
+    static IS_BACKGROUND: Cell<bool> = const { Cell::new(false) };
+}
 
 pub(crate) fn background() -> Option<Handle> {
     BACKGROUND.clone().or_else(|| Handle::try_current().ok())
@@ -25,10 +32,20 @@ pub(crate) fn background() -> Option<Handle> {
 /// That is the caller's own, except in `block_on` of a multi-thread runtime: such a thread runs no
 /// tasks, and the workers that do may all be blocked.
 pub(crate) fn callers_runtime() -> Option<Handle> {
-    let runtime = Handle::try_current().ok()?;
-    let runs_tasks =
-        tokio::task::try_id().is_some() || runtime.runtime_flavor() == RuntimeFlavor::CurrentThread;
-    if runs_tasks { Some(runtime) } else { background() }
+    own_runtime().or_else(|| Handle::try_current().ok().and_then(|_| background()))
+}
+
+/// Whether work that the calling thread starts runs on the limiter's own thread.
+pub(crate) fn uses_background() -> bool {
+    IS_BACKGROUND.get() || own_runtime().is_none()
+}
+
+/// The caller's runtime, if the calling thread runs its tasks.
+fn own_runtime() -> Option<Handle> {
+    let runs_tasks = |runtime: &Handle| {
+        tokio::task::try_id().is_some() || runtime.runtime_flavor() == RuntimeFlavor::CurrentThread
+    };
+    Handle::try_current().ok().filter(runs_tasks)
 }
 
 /// Runs `future` beside the caller. Unlike `tokio::spawn`, it does not panic with no runtime.

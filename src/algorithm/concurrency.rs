@@ -1,6 +1,6 @@
 //! At most the count in flight. A holder renews its slot by spending on it again.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use super::{Charge, Counter, Definition, Limit, Numbers, Script, Stored, Usage, Windows};
 use crate::model::Receipt;
@@ -14,10 +14,10 @@ pub(crate) struct Concurrency {
     taken: u64,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct TakenSlots {
     /// When each slot lapses, by its name.
-    lapses: HashMap<u64, u64>,
+    lapses: BTreeMap<u64, u64>,
     /// No slot lapses before this time, so there is nothing to sweep until then.
     next_sweep: u64,
     /// Slots that Redis showed as taken, by this instance or another, and when they lapse.
@@ -74,12 +74,9 @@ impl Usage for Concurrency {
 impl Counter for TakenSlots {
     type Usage = Concurrency;
 
-    fn resume(usage: &Concurrency, limit: &Limit, seen_at: u64, less: u64) -> Self {
-        Self {
-            unnamed: usage.taken.saturating_sub(less),
-            unnamed_lapse: seen_at + limit.period,
-            ..Self::default()
-        }
+    fn learn(&mut self, usage: &Concurrency, limit: &Limit, seen_at: u64) {
+        *self =
+            Self { unnamed: usage.taken, unnamed_lapse: seen_at + limit.period, ..Self::default() };
     }
 
     fn read(&mut self, limit: &Limit, now: u64) -> Concurrency {

@@ -18,7 +18,7 @@ pub(crate) struct FixedWindow {
 }
 
 /// The windows that have usage, as Redis has a key for each.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct OpenWindows(SmallVec<[FixedWindow; 1]>);
 
 impl FixedWindow {
@@ -81,8 +81,12 @@ impl Usage for FixedWindow {
 impl Counter for OpenWindows {
     type Usage = FixedWindow;
 
-    fn resume(usage: &FixedWindow, _: &Limit, _: u64, less: u64) -> Self {
-        Self([FixedWindow { used: usage.used.saturating_sub(less), ..*usage }].into())
+    fn learn(&mut self, usage: &FixedWindow, limit: &Limit, seen_at: u64) {
+        match self.find(limit.window) {
+            Some(open) => open.used = usage.used,
+            None if usage.used > 0 => self.spend(limit, seen_at, usage.used),
+            None => {}
+        }
     }
 
     fn read(&mut self, limit: &Limit, _: u64) -> FixedWindow {
@@ -102,6 +106,12 @@ impl Counter for OpenWindows {
     fn refund(&mut self, limit: &Limit, _: u64, charge: &Charge) {
         if let Some(open) = self.find(charge.window) {
             open.used = open.used.saturating_sub(limit.cost);
+        }
+    }
+
+    fn reset(&mut self, limit: &Limit) {
+        if let Some(open) = self.find(limit.window) {
+            open.used = 0;
         }
     }
 }

@@ -4,7 +4,7 @@ use super::{
     Charge, Counter, Definition, Limit, Numbers, Script, Stored, token_bucket::TokenBucket,
 };
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct LeakyBucket(TokenBucket);
 
 impl Definition for LeakyBucket {
@@ -26,12 +26,8 @@ impl Definition for LeakyBucket {
 impl Counter for LeakyBucket {
     type Usage = TokenBucket;
 
-    fn resume(usage: &TokenBucket, limit: &Limit, seen_at: u64, less: u64) -> Self {
-        Self(TokenBucket::resume(usage, limit, seen_at, less))
-    }
-
-    fn behind(usage: &TokenBucket, limit: &Limit) -> Self {
-        Self(TokenBucket::behind(usage, limit))
+    fn learn(&mut self, usage: &TokenBucket, limit: &Limit, seen_at: u64) {
+        self.0.learn(usage, limit, seen_at);
     }
 
     fn read(&mut self, limit: &Limit, now: u64) -> TokenBucket {

@@ -89,17 +89,16 @@ pub(crate) trait Usage {
 }
 
 /// One caller's state in this process: the twin of what the Lua file keeps in Redis.
-pub(crate) trait Counter: Default {
+pub(crate) trait Counter: Clone + Default {
     type Usage;
 
-    /// Goes on from the `usage` that Redis showed at `seen_at`, with `less` units taken off. Where
-    /// the usage lacks detail, the counter errs towards denying.
-    fn resume(usage: &Self::Usage, limit: &Limit, seen_at: u64, less: u64) -> Self;
+    /// Takes over the `usage` that Redis showed at `seen_at`. Where the usage lacks detail, the
+    /// counter errs towards denying.
+    fn learn(&mut self, usage: &Self::Usage, limit: &Limit, seen_at: u64);
 
-    /// An empty counter for charges that come on top of `usage`. In a bucket, they start to drain
-    /// only once that has.
-    fn behind(_usage: &Self::Usage, _limit: &Limit) -> Self {
-        Self::default()
+    /// How many of the units that count at `now` may have expired in Redis, for lack of that detail.
+    fn guessed(&self, _now: u64) -> u64 {
+        0
     }
 
     fn read(&mut self, limit: &Limit, now: u64) -> Self::Usage;
@@ -108,6 +107,11 @@ pub(crate) trait Counter: Default {
 
     /// Takes `limit.cost` off an earlier charge.
     fn refund(&mut self, limit: &Limit, now: u64, charge: &Charge);
+
+    /// Forgets what the Redis key for `limit` holds.
+    fn reset(&mut self, _limit: &Limit) {
+        *self = Self::default();
+    }
 }
 
 /// The charge that a refund undoes.
@@ -126,6 +130,7 @@ macro_rules! define_dispatch {
         }
 
         /// The [`Counter`] of any algorithm.
+        #[derive(Clone)]
         pub(crate) enum AnyCounter {
             $($name(<$module::$name as Definition>::Counter),)*
         }
@@ -171,14 +176,20 @@ macro_rules! define_dispatch {
                 match algorithm { $(Algorithm::$name => Self::$name(Default::default()),)* }
             }
 
-            pub(crate) fn resume(usage: &AnyUsage, limit: &Limit, seen_at: u64, less: u64) -> Self {
-                match usage {
-                    $(AnyUsage::$name(usage) => Self::$name(Counter::resume(usage, limit, seen_at, less)),)*
+            /// A counter's name includes its algorithm, so `usage` is always of the same one.
+            pub(crate) fn learn(&mut self, usage: &AnyUsage, limit: &Limit, seen_at: u64) {
+                match (self, usage) {
+                    $((Self::$name(counter), AnyUsage::$name(usage)) => counter.learn(usage, limit, seen_at),)*
+                    _ => {}
                 }
             }
 
-            pub(crate) fn behind(usage: &AnyUsage, limit: &Limit) -> Self {
-                match usage { $(AnyUsage::$name(usage) => Self::$name(Counter::behind(usage, limit)),)* }
+            pub(crate) fn reset(&mut self, limit: &Limit) {
+                match self { $(Self::$name(counter) => counter.reset(limit),)* }
+            }
+
+            pub(crate) fn guessed(&self, now: u64) -> u64 {
+                match self { $(Self::$name(counter) => counter.guessed(now),)* }
             }
 
             pub(crate) fn read(&mut self, limit: &Limit, now: u64) -> AnyUsage {

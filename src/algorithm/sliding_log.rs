@@ -1,6 +1,6 @@
 //! At most the count in any span of one period.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, ops::Range};
 
 use super::{Charge, Counter, Definition, Limit, Numbers, Script, Stored, Usage, Windows};
 use crate::model::Receipt;
@@ -19,9 +19,13 @@ pub(crate) struct SlidingLog {
     frees: u64,
 }
 
-/// The live entries, oldest first.
-#[derive(Default)]
-pub(crate) struct Entries(VecDeque<Entry>);
+#[derive(Clone, Default)]
+pub(crate) struct Entries {
+    /// The live entries, oldest first.
+    entries: VecDeque<Entry>,
+    /// Units that Redis reported with no time of their own, and the times within which they expire.
+    undated: (u64, Range<u64>),
+}
 
 /// One millisecond's admissions, as a range of the running total.
 #[derive(Clone, Copy)]
@@ -90,32 +94,38 @@ impl Counter for Entries {
     type Usage = SlidingLog;
 
     /// One unit is known to expire with `frees`. All the others are taken to be the newest.
-    fn resume(usage: &SlidingLog, limit: &Limit, _: u64, less: u64) -> Self {
-        let (mut entries, used) = (Self::default(), usage.used.saturating_sub(less));
-        for (at, amount) in [(usage.frees, used.min(1)), (usage.newest, used.saturating_sub(1))] {
+    fn learn(&mut self, usage: &SlidingLog, limit: &Limit, _: u64) {
+        let SlidingLog { used, newest, frees } = *usage;
+        self.entries.clear();
+        for (at, amount) in [(frees, used.min(1)), (newest, used.saturating_sub(1))] {
             if amount > 0 {
-                entries.spend(limit, at, amount);
+                self.spend(limit, at, amount);
             }
         }
-        entries
+        self.undated = (used.saturating_sub(2), frees + limit.period..newest + limit.period);
+    }
+
+    fn guessed(&self, now: u64) -> u64 {
+        let (units, expiring) = &self.undated;
+        if expiring.contains(&now) { *units } else { 0 }
     }
 
     fn read(&mut self, limit: &Limit, now: u64) -> SlidingLog {
         self.drop_expired(limit, now);
-        let (Some(oldest), Some(newest)) = (self.0.front(), self.0.back()) else {
+        let (Some(oldest), Some(newest)) = (self.entries.front(), self.entries.back()) else {
             return SlidingLog::default();
         };
         let must_expire = (newest.finish + limit.cost).saturating_sub(limit.ceiling);
-        let frees = self.0.get(self.index_of(must_expire)).map_or(0, |entry| entry.at);
+        let frees = self.entries.get(self.index_of(must_expire)).map_or(0, |entry| entry.at);
         SlidingLog { used: newest.finish - oldest.start, newest: newest.at, frees }
     }
 
     fn spend(&mut self, _: &Limit, now: u64, amount: u64) {
-        match self.0.back_mut() {
+        match self.entries.back_mut() {
             Some(newest) if newest.at >= now => newest.finish += amount,
             newest => {
                 let start = newest.map_or(0, |newest| newest.finish);
-                self.0.push_back(Entry { at: now, start, finish: start + amount });
+                self.entries.push_back(Entry { at: now, start, finish: start + amount });
             }
         }
     }
@@ -126,10 +136,10 @@ impl Counter for Entries {
             return;
         }
         self.drop_expired(limit, now);
-        let index = self.0.partition_point(|entry| entry.at < at);
+        let index = self.entries.partition_point(|entry| entry.at < at);
         let holds_charge = |entry: &Entry| entry.at == at && entry.finish - entry.start >= amount;
-        let is_recent = self.0.len() - index <= MAX_RENUMBERED + 1;
-        if is_recent && self.0.get(index).is_some_and(holds_charge) {
+        let is_recent = self.entries.len() - index <= MAX_RENUMBERED + 1;
+        if is_recent && self.entries.get(index).is_some_and(holds_charge) {
             self.shrink_entry(index, amount);
         } else {
             self.drop_oldest_units(amount);
@@ -139,25 +149,25 @@ impl Counter for Entries {
 
 impl Entries {
     fn drop_expired(&mut self, limit: &Limit, now: u64) {
-        let expired = self.0.partition_point(|entry| entry.at + limit.period <= now);
-        self.0.drain(..expired);
+        let expired = self.entries.partition_point(|entry| entry.at + limit.period <= now);
+        self.entries.drain(..expired);
     }
 
     /// Takes `amount` off one entry, and renumbers those after it.
     fn shrink_entry(&mut self, index: usize, amount: u64) {
-        self.0.iter_mut().skip(index).for_each(|entry| entry.finish -= amount);
-        self.0.iter_mut().skip(index + 1).for_each(|entry| entry.start -= amount);
-        if self.0.get(index).is_some_and(|entry| entry.finish == entry.start) {
-            self.0.remove(index);
+        self.entries.iter_mut().skip(index).for_each(|entry| entry.finish -= amount);
+        self.entries.iter_mut().skip(index + 1).for_each(|entry| entry.start -= amount);
+        if self.entries.get(index).is_some_and(|entry| entry.finish == entry.start) {
+            self.entries.remove(index);
         }
     }
 
     fn drop_oldest_units(&mut self, amount: u64) {
-        let new_start = self.0.front().map_or(0, |oldest| oldest.start) + amount;
+        let new_start = self.entries.front().map_or(0, |oldest| oldest.start) + amount;
         let emptied = self.index_of(new_start + 1);
-        self.0.drain(..emptied.min(MAX_DROPPED));
+        self.entries.drain(..emptied.min(MAX_DROPPED));
         if emptied < MAX_DROPPED
-            && let Some(oldest) = self.0.front_mut()
+            && let Some(oldest) = self.entries.front_mut()
         {
             oldest.start = new_start;
         }
@@ -165,7 +175,7 @@ impl Entries {
 
     /// The index of the entry in which the running total reaches `total`.
     fn index_of(&self, total: u64) -> usize {
-        self.0.partition_point(|entry| entry.finish < total)
+        self.entries.partition_point(|entry| entry.finish < total)
     }
 }
 
@@ -181,7 +191,7 @@ mod tests {
             let mut log = Entries::default();
             (1..=entries).for_each(|now| log.spend(&limit, now, 1));
             log.refund(&limit, entries, &charge);
-            assert_eq!([log.0[0].at, log.0[1].at], oldest_left);
+            assert_eq!([log.entries[0].at, log.entries[1].at], oldest_left);
             assert_eq!(log.read(&limit, entries).used, entries - 1);
         }
     }

@@ -74,16 +74,8 @@ impl Usage for SlidingWindow {
 impl Counter for SlidingWindow {
     type Usage = Self;
 
-    fn resume(usage: &Self, limit: &Limit, seen_at: u64, less: u64) -> Self {
-        // The previous window counts only in part, so more of it has to go for the same effect.
-        let covered = usage.ends.saturating_sub(seen_at).clamp(1, limit.period);
-        let from_previous =
-            multiply(less.saturating_sub(usage.current), limit.period) / u128::from(covered);
-        Self {
-            ends: usage.ends,
-            current: usage.current.saturating_sub(less),
-            previous: usage.previous.saturating_sub(saturate(from_previous)),
-        }
+    fn learn(&mut self, usage: &Self, _: &Limit, _: u64) {
+        *self = *usage;
     }
 
     fn read(&mut self, limit: &Limit, now: u64) -> Self {

@@ -80,12 +80,8 @@ impl Usage for TokenBucket {
 impl Counter for TokenBucket {
     type Usage = Self;
 
-    fn resume(usage: &Self, limit: &Limit, _: u64, less: u64) -> Self {
-        Self { level: usage.level.saturating_sub(multiply(less, limit.period)), ..*usage }
-    }
-
-    fn behind(usage: &Self, limit: &Limit) -> Self {
-        Self { at: usage.clears_at(limit), ..Self::default() }
+    fn learn(&mut self, usage: &Self, _: &Limit, _: u64) {
+        *self = *usage;
     }
 
     fn read(&mut self, limit: &Limit, now: u64) -> Self {

@@ -1,17 +1,23 @@
-use std::{fmt, num::NonZeroUsize, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    num::NonZeroUsize,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use bb8_redis::bb8::{ManageConnection, Pool};
 use redis::{RedisError, aio::MultiplexedConnection};
 
 use super::{
-    OutagePolicy, Parts, RateLimiter, Store, backlog::Backlog, controls::StartControls,
-    decider::Decider, denials::Denials, leases::Leases, lines::Lines, outage::Fallback,
+    OutagePolicy, Parts, RateLimiter, Store, controls::StartControls, decider::Decider,
+    denials::Denials, leases::Leases, lines::Lines,
 };
 use crate::{
     clock::{Clock, TestClock, TimeSource},
     model::{Error, ErrorKind},
     store::{
-        CounterStore, LastSeen, LocalStore,
+        CounterStore,
+        ledger::Ledger,
         memory::Memory,
         operator_data::OperatorData,
         operator_data::memory::MemoryOperatorData,
@@ -103,11 +109,11 @@ impl RateLimiterBuilder {
         Self { max_queue: checks, ..self }
     }
 
-    /// How many counters `memory://`, or local limiting in an outage, keeps. Past that, the one
-    /// checked longest ago is forgotten. The default is 100,000.
+    /// How many counters the limiter keeps for `memory://`, or for local limiting. The default is
+    /// 100,000. Past that, `memory://` forgets the one that was checked longest ago.
     ///
-    /// For an outage, the limiter also keeps what Redis last said of this many counters, and what it
-    /// owes Redis for half as many. Lockouts and spent long quotas are the last of those to go.
+    /// Local limiting also keeps what it has to tell Redis of half as many more. It forgets lightly
+    /// used counters first, and lockouts and spent long quotas last.
     pub fn max_local_keys(self, keys: usize) -> Self {
         Self { max_local_keys: keys, ..self }
     }
@@ -230,39 +236,40 @@ impl RateLimiterBuilder {
             (None, TimeSource::Redis) => (Clock::steady(), GRACE_MS),
         };
         let max_keys = NonZeroUsize::new(self.max_local_keys).unwrap_or(NonZeroUsize::MIN);
-        let (mut last_seen, mut local) = (None, None);
-        if let (Some(instances), Some(_)) = (self.outage.local_instances(), &endpoint) {
-            let seen = last_seen.insert(Arc::new(LastSeen::new(max_keys.get())));
-            local = Some(LocalStore::new(clock.clone(), seen.clone(), max_keys, instances));
-        }
-        let settings = Settings {
-            prefix,
-            timeout,
-            max_queue,
-            grace_ms,
-            clock: clock.clone(),
-            time_source,
-            is_sharded: self.is_sharded,
-            authenticator: self.credentials.map(Authenticator::new),
-            last_seen,
-        };
-        let (store, operator_data): (Arc<dyn CounterStore>, Arc<dyn OperatorData>) = match endpoint
-        {
-            Some(endpoint) => {
-                let redis = Arc::new(Redis::new(endpoint, settings));
-                (redis.clone(), redis)
-            }
-            None => {
-                let memory = Arc::new(Memory::new(clock.clone(), max_keys));
-                (memory.clone(), Arc::new(MemoryOperatorData::new(memory, clock.clone())))
-            }
-        };
+        let (instances, authenticator) =
+            (self.outage.local_instances(), self.credentials.map(Authenticator::new));
+        let (store, operator_data, ledger): (Arc<dyn CounterStore>, Arc<dyn OperatorData>, _) =
+            match endpoint {
+                Some(endpoint) => {
+                    let redis = Arc::new_cyclic(|redis: &Weak<Redis>| {
+                        let ledger =
+                            Ledger::new(redis.clone(), clock.clone(), max_keys.get(), instances);
+                        let settings = Settings {
+                            prefix,
+                            timeout,
+                            max_queue,
+                            grace_ms,
+                            clock: clock.clone(),
+                            time_source,
+                            is_sharded: self.is_sharded,
+                            authenticator,
+                            ledger: Arc::new(ledger),
+                        };
+                        Redis::new(endpoint, settings)
+                    });
+                    (redis.clone(), redis.clone(), Some(redis.ledger()))
+                }
+                None => {
+                    let memory = Arc::new(Memory::new(clock.clone(), max_keys));
+                    (memory.clone(), Arc::new(MemoryOperatorData::new(memory, clock.clone())), None)
+                }
+            };
         telemetry::started();
         let decider = Arc::new(Decider {
             store,
             controls: self.controls.map(|start| start(operator_data.clone(), clock.clone())),
-            fallback: Fallback::new(self.outage, local),
-            backlog: Backlog::default(),
+            ledger,
+            outage_source: self.outage.source,
             denials: Denials::new(self.remember_denials),
             leases: Leases::default(),
             clock,

@@ -10,26 +10,29 @@ use futures_util::{
     FutureExt,
     future::{BoxFuture, join_all},
 };
+use tokio::time::Instant;
 
 use super::{
     Controls,
-    backlog::Backlog,
     denials::{AskedAt, Denials},
     leases::Leases,
-    outage::Fallback,
 };
 use crate::{
     clock::Clock,
-    model::{Check, CountedIn, Decision, Error, Outcome, PendingDecision, Progress, Source},
-    store::{Action, Answer, CounterStore, Failure, Reply},
+    model::{Check, Decision, Error, Outcome, PendingDecision, Progress, Source},
+    store::{
+        Action, Answer, CounterStore, Failure, Reply, ledger::Ledger, redis::is_foreign_value,
+    },
     tasks, telemetry,
 };
 
 pub(super) struct Decider {
     pub(super) store: Arc<dyn CounterStore>,
     pub(super) controls: Option<Arc<dyn Controls>>,
-    pub(super) fallback: Fallback,
-    pub(super) backlog: Backlog,
+    /// `None` for `memory://`, which cannot fail and has no round trip to save.
+    pub(super) ledger: Option<Arc<Ledger>>,
+    /// Who decides when the store fails.
+    pub(super) outage_source: Source,
     pub(super) denials: Denials,
     pub(super) leases: Leases,
     pub(super) clock: Clock,
@@ -68,20 +71,27 @@ impl Decider {
         if self.controls.as_ref().is_some_and(|controls| controls.apply(&mut pending)) {
             return Attempt::Decided(pending.ban());
         }
-        let now = tokio::time::Instant::now();
+        let now = Instant::now();
         let asked = self.denials.asked_at(&pending, self.clock.us_at(now));
         let is_known = action == Action::Charge
-            && self.store.is_remote()
+            && self.ledger.is_some()
             && (self.take_from_lease(&mut pending, asked.time_us)
                 || self.denials.recall(&mut pending, asked));
         if is_known {
             return Attempt::Decided(pending.decide(Source::Store, None));
         }
-        pending.checks().for_each(|check| self.backlog.repay_before(self, check));
-        match self.store.submit_at(now, action, pending) {
+        match self.submit(now, action, pending) {
             Reply::Ready(Some(answer)) => Attempt::Decided(self.conclude(action, answer)),
             reply => Attempt::Asking { reply, action, asked },
         }
+    }
+
+    /// Submits an action after whatever Redis has still to be told of its counters.
+    fn submit(&self, now: Instant, action: Action, pending: PendingDecision) -> Reply {
+        if let Some(ledger) = &self.ledger {
+            pending.checks().for_each(|check| ledger.send_before(check));
+        }
+        self.store.submit_at(now, action, pending)
     }
 
     pub(super) fn conclude(self: &Arc<Self>, action: Action, answer: Answer) -> Decision {
@@ -96,13 +106,21 @@ impl Decider {
         let action = if decided.into_iter().any(Outcome::denies) { Action::Peek } else { action };
         let undecided: PendingDecision = undecided.into_iter().cloned().collect();
 
-        let (source, local) = self.fallback.decide(action, &undecided);
-        self.wake_backlog_for_debts();
+        let source = self.outage_source;
+        let local = match &self.ledger {
+            Some(ledger) if source == Source::OutageLocal => ledger.decide(action, &undecided),
+            _ => {
+                if action == Action::Charge {
+                    telemetry::uncounted(&undecided, source);
+                }
+                PendingDecision::default()
+            }
+        };
         pending.absorb(&undecided, &local);
         if source == Source::OutageRefuse || local.outcomes().iter().any(Outcome::denies) {
             for outcome in pending.outcomes_mut() {
                 if let Some(receipt) = outcome.take_back() {
-                    self.backlog.send(self, Action::Refund(receipt), outcome.undecided());
+                    drop(self.adjust(Action::Refund(receipt), outcome.undecided()));
                 }
             }
         }
@@ -116,81 +134,66 @@ impl Decider {
             return false;
         }
         if let Some(permits) = self.leases.take(outcome, now_us) {
-            let (decider, order) = (self.clone(), outcome.check.clone().with_cost(permits));
-            tasks::spawn(async move {
-                let sent_us = decider.clock.now_us();
-                let answer = decider.store.submit(Action::Charge, order.clone().into()).await.ok();
-                let outcome = answer.as_ref().and_then(|answer| answer.outcomes().first());
-                decider.leases.stock(&order, outcome, sent_us);
-            });
+            let check = outcome.check.clone().with_cost(permits);
+            tasks::spawn(Order { decider: self.clone(), check, is_stocked: false }.place());
         }
         outcome.is_allowed()
     }
 
-    /// Starts a change to one counter at once, where it was counted.
+    /// Starts a debit, refund or block, which goes ahead even if the future is dropped. The future
+    /// gives the result of the first try; the ledger makes any others.
     pub(super) fn adjust(
         self: &Arc<Self>,
         action: Action,
         target: Outcome,
-        counted_in: CountedIn,
     ) -> impl Future<Output = Result<(), Error>> + Send + use<> {
-        let (decider, counter_hash) = (self.clone(), target.check.counter_hash);
-        let reply = match counted_in {
-            CountedIn::Store => self.store.submit(action, target.into()),
-            CountedIn::Local | CountedIn::LocalAndOwed => {
-                if !self.adjust_locally(action, &target) {
-                    self.backlog.send(self, action, target);
-                }
-                Reply::Ready(Some(Ok(PendingDecision::default())))
-            }
+        let counter_hash = target.check.counter_hash;
+        let reply = match &self.ledger {
+            Some(ledger) => ledger.adjust(action, &target),
+            None => Ok(Some(self.store.submit(action, target.into()))),
         };
-        // Invalidate twice: the future may be dropped, and a concurrent check may cache a stale
-        // denial.
-        self.denials.forget(counter_hash);
+        let is_block = matches!(action, Action::BlockMs(_));
+        let answered = reply.map(|reply| self.forget_denials(counter_hash, reply));
         async move {
+            match answered?.await {
+                // The ledger keeps it. Only the caller of a block needs to know that it is late.
+                Err(error) if !is_block && !is_foreign_value(&error) => Ok(()),
+                result => result,
+            }
+        }
+    }
+
+    /// Starts a reset. It gets one try, since a late one would erase what others have admitted since.
+    pub(super) fn reset(
+        self: &Arc<Self>,
+        check: &Check,
+    ) -> impl Future<Output = Result<(), Error>> + Send + use<> {
+        self.leases.forget(check);
+        let target = Outcome::blank(check.clone());
+        self.adjust_locally(Action::Reset, &target);
+        let reply = self.submit(Instant::now(), Action::Reset, target.into());
+        self.forget_denials(check.counter_hash, Some(reply))
+    }
+
+    /// Changes only the counters that are kept for an outage.
+    pub(super) fn adjust_locally(&self, action: Action, target: &Outcome) {
+        self.ledger.iter().for_each(|ledger| ledger.adjust_locally(action, target));
+    }
+
+    /// Voids the counter's remembered denials now, since the future may be dropped. It does so again
+    /// after the reply, since a check that was in flight may have left another.
+    fn forget_denials(
+        self: &Arc<Self>,
+        counter_hash: u64,
+        reply: Option<Reply>,
+    ) -> impl Future<Output = Result<(), Error>> + Send + use<> {
+        let decider = self.clone();
+        decider.denials.forget(counter_hash);
+        async move {
+            let Some(reply) = reply else { return Ok(()) };
             let answer = reply.await;
             decider.denials.forget(counter_hash);
             answer.map(drop).map_err(|failure| failure.error)
-        }
-    }
-
-    /// Applies `action` to the counters kept for an outage as well as to the store.
-    pub(super) async fn adjust_everywhere(
-        self: &Arc<Self>,
-        action: Action,
-        check: Check,
-    ) -> Result<(), Error> {
-        let target = Outcome::blank(check);
-        self.adjust_locally(action, &target);
-        self.adjust(action, target, CountedIn::Store).await
-    }
-
-    /// Changes the counters kept for an outage. Returns whether the store need not hear of it.
-    pub(super) fn adjust_locally(self: &Arc<Self>, action: Action, target: &Outcome) -> bool {
-        let is_all = self.fallback.local().is_some_and(|local| local.adjust(action, target));
-        self.wake_backlog_for_debts();
-        is_all
-    }
-
-    fn wake_backlog_for_debts(self: &Arc<Self>) {
-        if self.fallback.local().is_some_and(|local| local.has_debts()) {
-            self.backlog.wake(self);
-        }
-    }
-
-    /// Refunds the outcomes whose index `is_refunded` picks, for a caller that will not wait.
-    pub(super) fn refund_unattended(
-        self: &Arc<Self>,
-        decision: &Decision,
-        is_refunded: impl Fn(usize) -> bool,
-    ) {
-        for (action, target, counted_in) in
-            settlements(decision, |index| is_refunded(index).then_some(0))
-        {
-            self.denials.forget(target.check.counter_hash);
-            if counted_in == CountedIn::Store || !self.adjust_locally(action, &target) {
-                self.backlog.send(self, action, target);
-            }
         }
     }
 
@@ -201,35 +204,53 @@ impl Decider {
         decision: &Decision,
         real_cost: impl Fn(usize) -> Option<u64>,
     ) -> BoxFuture<'static, Result<(), Error>> {
-        let adjust = |(action, target, counted_in)| self.adjust(action, target, counted_in);
-        first_error(settlements(decision, real_cost).into_iter().map(adjust).collect())
+        let mut adjustments = Vec::new();
+        for (index, outcome) in decision.outcomes().iter().enumerate() {
+            let (Some(receipt), Some(real)) = (outcome.receipt, real_cost(index)) else { continue };
+            let check = &outcome.check;
+            if check.takes_slot() || !decision.claim_settlement(index) {
+                continue;
+            }
+            let action = match real.cmp(&check.cost) {
+                Ordering::Equal => continue,
+                Ordering::Less => {
+                    telemetry::refunded(&check.rule);
+                    Action::Refund(receipt)
+                }
+                Ordering::Greater => Action::Debit,
+            };
+            let difference = Outcome::blank(check.clone().with_cost(real.abs_diff(check.cost)));
+            adjustments.push(self.adjust(action, Outcome { receipt: Some(receipt), ..difference }));
+        }
+        first_error(adjustments)
     }
 }
 
-/// Claims the charges of `decision` that have a `real_cost`, and gives the adjustment for each.
-fn settlements(
-    decision: &Decision,
-    real_cost: impl Fn(usize) -> Option<u64>,
-) -> Vec<(Action, Outcome, CountedIn)> {
-    let mut adjustments = Vec::new();
-    for (index, outcome) in decision.outcomes().iter().enumerate() {
-        let (Some(receipt), Some(real)) = (outcome.receipt, real_cost(index)) else { continue };
-        let check = &outcome.check;
-        if check.takes_slot() || !decision.claim_settlement(index) {
-            continue;
+/// An order for a lease's permits. It ends even if its runtime does, so that the key can order again.
+struct Order {
+    decider: Arc<Decider>,
+    check: Check,
+    is_stocked: bool,
+}
+
+impl Order {
+    async fn place(mut self) {
+        let (decider, sent_us) = (&self.decider, self.decider.clock.now_us());
+        let answer =
+            decider.submit(Instant::now(), Action::Charge, self.check.clone().into()).await;
+        if let Some(outcome) = answer.as_ref().ok().and_then(|answer| answer.outcomes().first()) {
+            decider.leases.stock(&self.check, Some(outcome), sent_us);
+            self.is_stocked = true;
         }
-        let action = match real.cmp(&check.cost) {
-            Ordering::Equal => continue,
-            Ordering::Less => {
-                telemetry::refunded(&check.rule);
-                Action::Refund(receipt)
-            }
-            Ordering::Greater => Action::Debit,
-        };
-        let difference = Outcome::blank(check.clone().with_cost(real.abs_diff(check.cost)));
-        adjustments.push((action, difference, receipt.counted_in));
     }
-    adjustments
+}
+
+impl Drop for Order {
+    fn drop(&mut self) {
+        if !self.is_stocked {
+            self.decider.leases.stock(&self.check, None, 0);
+        }
+    }
 }
 
 /// Awaits every adjustment, and gives the first error.

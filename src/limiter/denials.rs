@@ -45,8 +45,7 @@ impl Denials {
     pub(super) fn recall(&self, pending: &mut PendingDecision, asked: AskedAt) -> bool {
         let Some(entry) = self.table.find(hash(pending.checks())) else { return false };
         let Some(denial) = entry.as_ref() else { return false };
-        // More than the longest age can be left only if the clock has stepped back.
-        let is_live = (1..=MAX_AGE_US).contains(&denial.expires_us.saturating_sub(asked.time_us));
+        let is_live = (denial.received_us..denial.expires_us).contains(&asked.time_us);
         let known = denial.decision.outcomes();
         if !is_live || denial.version != asked.version || !pending.asks_the_same_as(known) {
             return false;
@@ -70,7 +69,8 @@ impl Denials {
             decision: decision.clone(),
             version: asked.version,
             received_us: now_us,
-            expires_us: asked.time_us + lasts_us,
+            // The clock may have stepped back since the check was sent.
+            expires_us: asked.time_us.min(now_us) + lasts_us,
         });
     }
 

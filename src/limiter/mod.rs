@@ -1,6 +1,5 @@
 //! The engine: [`RateLimiter`] and what stands between it and its store. No HTTP.
 
-mod backlog;
 mod builder;
 mod controls;
 mod decider;
@@ -33,15 +32,12 @@ use self::{
 };
 use crate::{
     model::{
-        Check, Decision, Error, ErrorKind, Key, Lockout, Outcome, PendingDecision, Rule, SlotGuard,
-        Source, span_ms,
+        Check, Decision, Error, Key, Lockout, Outcome, PendingDecision, Rule, SlotGuard, Source,
+        span_ms,
     },
     store::{Action, operator_data::OperatorData},
     telemetry,
 };
-
-/// How often a flush looks again.
-const FLUSH_PAUSE: Duration = Duration::from_millis(10);
 
 /// Decides whether a caller has quota left. A cheap handle: clones share their connections, their
 /// queues and one set of outage counters.
@@ -212,9 +208,11 @@ impl RateLimiter {
     /// A charge is refunded or [settled](Self::settle) once; later calls, on any clone, do nothing.
     /// A refund never reaches a later window, and never lifts a caller above the limit.
     ///
+    /// If Redis fails, the refund counts on this instance at once, and reaches Redis when that is back.
+    ///
     /// # Errors
     ///
-    /// If Redis fails. The refund is not tried again, since it may have gone through.
+    /// If the refund is lost: the limiter has no room to keep it, or its key holds a foreign value.
     pub async fn refund(&self, decision: &Decision) -> Result<(), Error> {
         let released = decision.slots().map(SlotGuard::release);
         let refunded = self.start_refund(decision, |_| true).await;
@@ -228,11 +226,11 @@ impl RateLimiter {
     ///
     /// A lower cost is a [`refund`](Self::refund) of the difference. A higher one is charged now,
     /// past the limit if need be: the caller is then in debt, and is denied until a bucket has
-    /// refilled or the window has passed.
+    /// refilled or the window has passed. Like a refund, it outlasts a failure of Redis.
     ///
     /// # Errors
     ///
-    /// If `rule` was no part of the decision, or Redis fails.
+    /// If `rule` was no part of the decision, or as [`refund`](Self::refund).
     pub async fn settle(&self, decision: &Decision, rule: &Rule, cost: u64) -> Result<(), Error> {
         let is_named = |outcome: &Outcome| outcome.check.rule.counter() == rule.counter();
         let was_counted = decision.source() == Source::Store && !rule.is_shadow();
@@ -250,7 +248,8 @@ impl RateLimiter {
     ///
     /// # Errors
     ///
-    /// If Redis fails. The counters that this instance keeps for an outage are reset all the same.
+    /// If Redis fails. The reset is not tried again. The counters that this instance keeps for an
+    /// outage are reset all the same, and so is what it had still to tell Redis of them.
     pub async fn reset(&self, rule: impl Into<Rule>, key: impl Into<Key>) -> Result<(), Error> {
         self.reset_all([Check::new(rule, key)]).await
     }
@@ -261,13 +260,11 @@ impl RateLimiter {
     ///
     /// As [`check_all`](Self::check_all). Also if Redis fails, and some may then have been reset.
     pub async fn reset_all(&self, checks: impl IntoIterator<Item = Check>) -> Result<(), Error> {
-        let (decider, pending) = (&self.0.decider, PendingDecision::of(checks)?);
-        let mut resets = Vec::new();
-        for check in pending.checks() {
-            decider.leases.forget(check);
-            resets.push(decider.adjust_everywhere(Action::Reset, check.clone()));
-        }
-        join_all(resets).await.into_iter().collect()
+        let pending = PendingDecision::of(checks)?;
+        join_all(pending.checks().map(|check| self.0.decider.reset(check)))
+            .await
+            .into_iter()
+            .collect()
     }
 
     /// Denies `key` under `rule` on every instance for `span`, as a vendor's `Retry-After` asks.
@@ -276,7 +273,8 @@ impl RateLimiter {
     /// # Errors
     ///
     /// If the rule is not [blockable](Rule::blockable), `span` is over 366 days, or Redis fails.
-    /// Local limiting on this instance honours the block even then.
+    /// After a failure of Redis, other instances do not know of the block yet. Local limiting on this
+    /// one honours it, and Redis is told of it when it is back.
     pub async fn block(
         &self,
         rule: &Rule,
@@ -291,7 +289,7 @@ impl RateLimiter {
             return Ok(());
         }
         let action = Action::BlockMs(span_ms("block", Duration::from_millis(whole))?);
-        self.0.decider.adjust_everywhere(action, Check::new(rule, key)).await
+        self.0.decider.adjust(action, Outcome::blank(Check::new(rule, key))).await
     }
 
     /// Whether decisions are shared right now, for a readiness check.
@@ -306,27 +304,21 @@ impl RateLimiter {
         self.0.decider.store.health().await
     }
 
-    /// Waits until Redis has heard all that no caller is waiting for: released slots, the refunds of
-    /// callers who left, and what was admitted locally in an outage.
+    /// Waits until Redis has confirmed all that it had still to be told: what was admitted locally in
+    /// an outage, and refunds, settlements, blocks and released slots.
     ///
     /// That is sent in the background anyway. Call this before the process exits, once the last
     /// decision has been dropped.
     ///
     /// # Errors
     ///
-    /// If something is left after `max_wait`.
+    /// [`Timeout`](crate::ErrorKind::Timeout), if something is left after `max_wait`. Otherwise
+    /// [`Overloaded`](crate::ErrorKind::Overloaded), if this limiter has ever had to drop any of it.
     pub async fn flush(&self, max_wait: Duration) -> Result<(), Error> {
-        let decider = &self.0.decider;
-        let flushing = async {
-            while !decider.backlog.run_round(decider).await {
-                tokio::time::sleep(FLUSH_PAUSE).await;
-            }
-        };
-        tokio::time::timeout(max_wait, flushing).await.map_err(|_| {
-            let message =
-                format!("Redis has not confirmed every release and charge within {max_wait:?}");
-            Error::new(ErrorKind::Timeout, message)
-        })
+        match &self.0.decider.ledger {
+            Some(ledger) => ledger.flush(max_wait).await,
+            None => Ok(()),
+        }
     }
 }
 
@@ -352,22 +344,14 @@ impl RateLimiter {
         Poll::Ready(decision)
     }
 
-    /// Starts to refund the charges of `decision` whose index `is_refunded` picks.
+    /// Starts to refund the charges of `decision` whose index `is_refunded` picks. The refunds go
+    /// ahead even if the future is dropped.
     pub(crate) fn start_refund(
         &self,
         decision: &Decision,
         is_refunded: impl Fn(usize) -> bool,
     ) -> BoxFuture<'static, Result<(), Error>> {
         self.0.decider.settle(decision, |index| is_refunded(index).then_some(0))
-    }
-
-    /// The same, with nobody to wait for it.
-    pub(crate) fn refund_unattended(
-        &self,
-        decision: &Decision,
-        is_refunded: impl Fn(usize) -> bool,
-    ) {
-        self.0.decider.refund_unattended(decision, is_refunded);
     }
 }
 

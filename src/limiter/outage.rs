@@ -1,8 +1,4 @@
-use crate::{
-    model::{Error, PendingDecision, Source},
-    store::{Action, LocalStore},
-    telemetry,
-};
+use crate::model::{Error, Source};
 
 /// What a check gets when Redis fails it. [`Decision::source`](crate::Decision::source) tells when
 /// that has happened.
@@ -15,7 +11,7 @@ use crate::{
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct OutagePolicy {
-    source: Source,
+    pub(super) source: Source,
     instances: u32,
 }
 
@@ -31,7 +27,7 @@ impl OutagePolicy {
 
     /// As [`local`](Self::local), with each count and burst divided by `instances`, which is at
     /// least 1. A share is rounded down, but never below the cost of the check. A caller gets
-    /// what Redis last showed as left, up to that share.
+    /// what Redis last showed as left, up to that share. Only the whole quota starts a lockout.
     pub const fn local_share(instances: u32) -> Self {
         Self { source: Source::OutageLocal, instances }
     }
@@ -62,36 +58,5 @@ impl OutagePolicy {
 impl Default for OutagePolicy {
     fn default() -> Self {
         Self::local()
-    }
-}
-
-/// An outage policy, with the counters that it needs.
-pub(super) struct Fallback {
-    source: Source,
-    local: Option<LocalStore>,
-}
-
-impl Fallback {
-    pub(super) fn new(policy: OutagePolicy, local: Option<LocalStore>) -> Self {
-        Self { source: policy.source, local }
-    }
-
-    pub(super) fn local(&self) -> Option<&LocalStore> {
-        self.local.as_ref()
-    }
-
-    /// Who decides, and the outcomes. There are none if the policy does not count.
-    pub(super) fn decide(
-        &self,
-        action: Action,
-        pending: &PendingDecision,
-    ) -> (Source, PendingDecision) {
-        let Some(local) = &self.local else {
-            if action == Action::Charge {
-                telemetry::uncounted(pending, self.source);
-            }
-            return (self.source, PendingDecision::default());
-        };
-        (self.source, local.decide(action, pending))
     }
 }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
-use tokio::task::JoinHandle;
+use tokio::task::{JoinError, JoinHandle};
 
 use super::decider::{Attempt, Decider, first_error};
 use crate::{
@@ -31,14 +31,17 @@ pub(super) fn take(decider: &Arc<Decider>, mut pending: PendingDecision) -> Atte
         outcome.slot = rand::random_range(1..=u64::MAX);
     }
     let decider = decider.clone();
-    let charging = tasks::run_to_end(charge(decider.clone(), pending.clone()));
-    let finish = move |decision: Option<Decision>| {
-        decision.unwrap_or_else(|| {
+    let Some(task) = tasks::spawn(charge(decider.clone(), pending.clone())) else {
+        // With no runtime, the store fails the check at once and logs why.
+        return Attempt::TakingSlots(charge(decider, pending).boxed());
+    };
+    let finish = move |decision: Result<Decision, JoinError>| {
+        decision.unwrap_or_else(|_| {
             let error = Error::new(ErrorKind::Connection, "no tokio runtime is running to decide");
             decider.conclude(Action::Charge, Err(Failure::unknown(error, pending)))
         })
     };
-    Attempt::TakingSlots(charging.map(finish).boxed())
+    Attempt::TakingSlots(task.map(finish).boxed())
 }
 
 async fn charge(decider: Arc<Decider>, pending: PendingDecision) -> Decision {
@@ -55,19 +58,24 @@ async fn charge(decider: Arc<Decider>, pending: PendingDecision) -> Decision {
 }
 
 /// A renewal takes the slot in the store even if it has lapsed, or was taken locally in an outage,
-/// because the request is still in flight.
+/// because the request is still in flight. It gets one try, since the next one repeats it.
 async fn renew(decider: Arc<Decider>, held: Held, mut due_us: u64, pause: Duration) {
     loop {
         decider.clock.sleep_until(due_us).await;
         due_us = decider.clock.after(pause);
-        for (slot, receipt) in held.lock().iter().cloned() {
+        for (slot, receipt) in held.lock().iter_mut() {
+            if receipt.counted_in == CountedIn::LocalAndOwed {
+                receipt.counted_in = CountedIn::Local;
+            }
             let renewal = decider.store.submit(Action::Debit, slot.clone().into());
-            let (decider, held) = (decider.clone(), held.clone());
+            let (decider, held, slot, receipt) =
+                (decider.clone(), held.clone(), slot.clone(), *receipt);
             tasks::spawn(async move {
                 let has_failed = renewal.await.is_err();
-                if held.lock().is_empty() {
+                let held = held.lock();
+                if held.is_empty() {
                     // A renewal that Redis makes us send again can land after the release.
-                    decider.backlog.send(&decider, Action::Refund(receipt), slot);
+                    drop(decider.adjust(Action::Refund(receipt), slot));
                 } else if has_failed {
                     // Locally, the slot is given up under whatever name it has, and taken anew.
                     decider.adjust_locally(Action::Refund(receipt), &slot);
@@ -78,38 +86,17 @@ async fn renew(decider: Arc<Decider>, held: Held, mut due_us: u64, pause: Durati
     }
 }
 
-impl HeldSlots {
-    /// Stops the renewals, and frees the slots on the counters kept for an outage.
-    fn give_up(&self) -> Vec<(Outcome, Receipt)> {
-        self.renewer.iter().for_each(JoinHandle::abort);
-        let held = std::mem::take(&mut *self.held.lock());
-        for (slot, receipt) in &held {
-            if receipt.counted_in != CountedIn::Store || self.decider.store.is_down(&slot.check) {
-                self.decider.adjust_locally(Action::Refund(*receipt), slot);
-            }
-        }
-        held
-    }
-}
-
 impl SlotGuard for HeldSlots {
     fn release(&self) -> BoxFuture<'static, Result<(), Error>> {
-        let free = |(slot, receipt): (Outcome, Receipt)| {
-            let (decider, action) = (self.decider.clone(), Action::Refund(receipt));
-            decider.store.submit(action, slot.clone().into()).map(move |answer| {
-                let Err(failure) = answer else { return Ok(()) };
-                decider.backlog.send(&decider, action, slot);
-                if receipt.counted_in == CountedIn::Store { Err(failure.error) } else { Ok(()) }
-            })
-        };
-        first_error(self.give_up().into_iter().map(free).collect())
+        self.renewer.iter().for_each(JoinHandle::abort);
+        let held = std::mem::take(&mut *self.held.lock());
+        let free = |(slot, receipt)| self.decider.adjust(Action::Refund(receipt), slot);
+        first_error(held.into_iter().map(free).collect())
     }
 }
 
 impl Drop for HeldSlots {
     fn drop(&mut self) {
-        for (slot, receipt) in self.give_up() {
-            self.decider.backlog.send(&self.decider, Action::Refund(receipt), slot);
-        }
+        drop(self.release());
     }
 }

@@ -225,7 +225,7 @@ impl RefundOnDrop<'_> {
 impl Drop for RefundOnDrop<'_> {
     fn drop(&mut self) {
         if let Some(decision) = self.decision {
-            self.decider.refund_unattended(decision, |_| true);
+            drop(self.decider.settle(decision, |_| Some(0)));
         }
     }
 }

@@ -106,7 +106,7 @@ impl AtTrailers {
     pub(super) fn finish(&self, grpc_status: Option<i32>) {
         let served = Served { status: self.status, headers: &self.headers, grpc_status };
         let refunded = Refunded::by_rule(&self.config, &self.decision, &served);
-        self.config.limiter.refund_unattended(&self.decision, |index| refunded.includes(index));
+        drop(self.config.limiter.start_refund(&self.decision, |index| refunded.includes(index)));
     }
 }
 

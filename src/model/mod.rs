@@ -10,6 +10,7 @@ mod error;
 pub(crate) mod escape;
 mod key;
 mod key_text;
+mod lock;
 mod outcome;
 mod pending;
 mod quota;
@@ -27,6 +28,7 @@ pub(crate) use self::{
     algorithm::{Family, with_algorithms},
     decision::SlotGuard,
     key::IPV6_PREFIX,
+    lock::Lock,
     outcome::{CountedIn, Progress, Receipt, Wait},
     pending::PendingDecision,
     quota::span_ms,

@@ -76,9 +76,9 @@ pub(crate) struct Receipt {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum CountedIn {
     Store,
-    /// On this instance's own counters, during an outage.
+    /// On this instance's own counters, after a call that Redis may or may not have run.
     Local,
-    /// There, and as a debt that the store is charged once it is back.
+    /// On this instance's own counters, and in the ledger's outbox for Redis.
     LocalAndOwed,
 }
 

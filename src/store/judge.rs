@@ -4,12 +4,14 @@
 //! Judging them one after another on the same readings gives each the answer that it would have
 //! got alone.
 
+use std::cmp::Reverse;
+
 use smallvec::SmallVec;
 
 use super::{Action, time::Moment};
 use crate::{
     algorithm::{AnyUsage, Limit},
-    model::{Denial, Family, Lockout, Outcome, PendingDecision, Progress, Wait},
+    model::{Denial, Family, Lock, Lockout, Outcome, PendingDecision, Progress, Wait},
 };
 
 /// One for each check of a decision; `None` for a shadow rule that could not be read.
@@ -21,26 +23,6 @@ pub(crate) struct Reading {
     pub(crate) limit: Limit,
     pub(crate) usage: AnyUsage,
     pub(crate) lock: Lock,
-}
-
-/// The end of a block and the end of a lockout, each 0 for none.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Lock {
-    pub(crate) blocked_until: u64,
-    pub(crate) locked_until: u64,
-}
-
-impl Lock {
-    pub(crate) fn end(self) -> u64 {
-        self.blocked_until.max(self.locked_until)
-    }
-
-    fn denial(self, now: u64) -> Option<Denial> {
-        if self.blocked_until > now {
-            return Some(Denial::Blocked);
-        }
-        (self.locked_until > now).then_some(Denial::LockedOut)
-    }
 }
 
 /// Fills in the outcomes of `pending`, and adds whatever that spends to `readings`.
@@ -62,6 +44,15 @@ pub(crate) fn judge(
 }
 
 impl Reading {
+    /// Whether it makes a check wait longer than `other` does, or else has less room.
+    pub(crate) fn is_tighter_than(&self, other: &Self, moment: Moment) -> bool {
+        let tightness = |it: &Self| {
+            let room = it.limit.capacity.saturating_sub(it.usage.used(&it.limit, moment.now));
+            (it.wait(moment), Reverse(room))
+        };
+        tightness(self) > tightness(other)
+    }
+
     fn wait(&self, moment: Moment) -> Wait {
         let Self { limit, usage, lock } = self;
         let Some(most) = limit.ceiling.checked_sub(limit.cost) else { return Wait::Forever };

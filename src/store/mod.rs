@@ -1,13 +1,11 @@
 //! Where counts live: one interface, with Redis and memory behind it.
 
-mod capped_map;
-mod debts;
 mod judge;
-mod last_seen;
-mod local;
+pub(crate) mod ledger;
 pub(crate) mod memory;
 pub(crate) mod operator_data;
 pub(crate) mod redis;
+mod state;
 mod time;
 
 use std::{
@@ -19,8 +17,7 @@ use std::{
 use futures_util::{FutureExt, future::BoxFuture};
 use tokio::{sync::oneshot, time::Instant};
 
-pub(crate) use self::{debts::Repayment, last_seen::LastSeen, local::LocalStore};
-use crate::model::{Check, Error, ErrorKind, PendingDecision, Progress, Receipt};
+use crate::model::{Error, ErrorKind, Lock, PendingDecision, Progress, Receipt};
 
 pub(crate) trait CounterStore: Send + Sync {
     /// Starts `action` at once, whether or not the reply is polled. The reply comes by the
@@ -38,12 +35,6 @@ pub(crate) trait CounterStore: Send + Sync {
 
     /// Whether all of the store can count at this moment.
     fn health(&self) -> BoxFuture<'_, Result<(), Error>>;
-
-    /// Whether an action on the counter of `check` would fail at once.
-    fn is_down(&self, check: &Check) -> bool;
-
-    /// Whether it is a server. If not, it cannot fail, and there is no round trip to save.
-    fn is_remote(&self) -> bool;
 }
 
 /// What a store is asked to do. `Charge` and `Peek` take several checks and fill in their
@@ -59,6 +50,12 @@ pub(crate) enum Action {
     Refund(Receipt),
     Reset,
     BlockMs(u64),
+    /// A debit or a block that comes late: spend the cost as of the time `at`, and make any
+    /// lockout and block last at least as long as `lock` says.
+    Repay {
+        at: u64,
+        lock: Lock,
+    },
 }
 
 impl Action {

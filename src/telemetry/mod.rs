@@ -28,7 +28,10 @@ impl Throttle {
 
 #[cfg(feature = "metrics")]
 mod recorder {
-    use std::time::{Duration, Instant};
+    use std::{
+        sync::atomic::{AtomicIsize, Ordering},
+        time::{Duration, Instant},
+    };
 
     use metrics::{
         Counter, Unit, counter, describe_counter, describe_gauge, describe_histogram, gauge,
@@ -58,6 +61,8 @@ mod recorder {
         ] {
             errors(kind).increment(0);
         }
+        dropped(0);
+        report_unsent();
         let _ = (histogram!("rate_limit_batch_size"), histogram!("rate_limit_redis_seconds"));
     }
 
@@ -84,6 +89,15 @@ mod recorder {
             "rate_limit_errors_total",
             Unit::Count,
             "Failures in using Redis, by kind. One failure can affect many requests."
+        );
+        describe_gauge!(
+            "rate_limit_adjustments_unsent",
+            "Late charges, refunds, blocks and released slots that Redis has not confirmed."
+        );
+        describe_counter!(
+            "rate_limit_adjustments_dropped_total",
+            Unit::Count,
+            "Late charges, refunds, blocks and released slots that Redis will never be told of."
         );
         describe_histogram!(
             "rate_limit_redis_seconds",
@@ -147,6 +161,21 @@ mod recorder {
         histogram!("rate_limit_redis_seconds").record(latency);
     }
 
+    /// The sum over all limiters of the process.
+    static UNSENT: AtomicIsize = AtomicIsize::new(0);
+
+    pub(crate) fn unsent_changed(growth: isize) {
+        UNSENT.fetch_add(growth, Ordering::Relaxed);
+    }
+
+    pub(crate) fn report_unsent() {
+        gauge!("rate_limit_adjustments_unsent").set(UNSENT.load(Ordering::Relaxed) as f64);
+    }
+
+    pub(crate) fn dropped(adjustments: usize) {
+        counter!("rate_limit_adjustments_dropped_total").increment(adjustments as u64);
+    }
+
     pub(crate) fn failed(error: &Error) {
         errors(error.kind()).increment(1);
     }
@@ -185,6 +214,9 @@ mod recorder {
     pub(crate) fn decided(_: &Decision) {}
     pub(crate) fn uncounted(_: &PendingDecision, _: Source) {}
     pub(crate) fn answered(_: usize, _: Duration) {}
+    pub(crate) fn unsent_changed(_: isize) {}
+    pub(crate) fn report_unsent() {}
+    pub(crate) fn dropped(_: usize) {}
     pub(crate) fn failed(_: &Error) {}
     #[cfg(feature = "rule-file")]
     pub(crate) fn rule_file(_: &str, _: bool) {}

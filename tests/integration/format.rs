@@ -95,6 +95,28 @@ async fn lockouts_are_read_and_written() {
 }
 
 #[tokio::test]
+async fn note_holds_the_id_of_a_limiters_last_adjustment_and_expires() {
+    let redis = Redis::start();
+    let limiter = fifteen_seconds_in(&redis).await;
+    // On a test clock, every key lives an hour longer.
+    for (quota, counter, id, seconds) in
+        [("9/minute", "fw60000", 1, 45), ("9/day", "fw86400000", 2, 3_600)]
+    {
+        redis.exec("FLUSHALL");
+        limiter
+            .settle(&spend(&limiter, &rule(quota), "alice", 1).await, &rule(quota), 2)
+            .await
+            .unwrap();
+        let note = redis.keys().remove(1);
+        let name = note.strip_prefix(&format!("rl:v1:api:{counter}:{{t:alice}}:note:")).unwrap();
+        assert!(name.len() == 16 && u64::from_str_radix(name, 16).is_ok(), "{note}");
+        assert_eq!(redis.run::<u64>(&format!("GET {note}")), id);
+        let lifetime = redis.run::<u64>(&format!("TTL {note}")) - 3_600;
+        assert!((seconds - 30..=seconds).contains(&lifetime), "{lifetime}");
+    }
+}
+
+#[tokio::test]
 async fn rules_and_callers_are_spelled_as_they_always_were() {
     let redis = Redis::start();
     let limiter = fifteen_seconds_in(&redis).await;

@@ -73,7 +73,7 @@ async fn every_write_sets_an_expiry_that_covers_its_usage() {
     for key in redis.keys() {
         let hours = redis.run::<i64>(&format!("PTTL {key}")) / 3_600_000;
         let least = match () {
-            () if key.ends_with("lock") => 0,
+            () if key.ends_with("lock") || key.contains(":note:") => 0,
             () if key.contains(":sw") => 48,
             () if key.contains("refunded") => 12,
             () => 24,

@@ -9,10 +9,10 @@ use tokio::time::{Instant, timeout};
 use crate::{
     algorithm::{AnyUsage, Limit, Stored, StoredEntry},
     clock::TimeSource,
-    model::{Check, Error, ErrorKind, Key, Outcome, PendingDecision},
+    model::{Check, Error, ErrorKind, Key, Lock, Outcome, PendingDecision},
     store::{
         Action,
-        judge::{Lock, Reading, judge},
+        judge::{Reading, judge},
         operator_data::{
             CONTROLS, Change, LIFTED_MEMORY_MS, MAX_CONTROLS, OperatorData, ScoredMembers,
             ServerFacts, StoreFuture, Write, too_many_controls,
@@ -198,7 +198,7 @@ impl OperatorData for Redis {
         Box::pin(async move {
             let (limit, tag, mut keys) = (Limit::of(&check, now), &check.key, Vec::new());
             let keep = |name: &str| keys.push(name.to_owned());
-            names::each_key(&mut String::new(), &self.settings.prefix, &check, &limit, keep);
+            names::each_key(&mut String::new(), &self.settings.prefix, &check, &limit, None, keep);
             let stored = match AnyUsage::lowest_live_score(&limit, now) {
                 Some(lowest) => self.stored_set(tag, &keys[0], lowest).await?,
                 None => {

@@ -11,8 +11,18 @@ const OUTAGE_CODES: [&str; 6] =
     ["OOM", "READONLY", "MISCONF", "NOREPLICAS", "MASTERDOWN", "CLUSTERDOWN"];
 
 /// Further codes by which a server says that it has not run a call.
-const REFUSAL_CODES: [&str; 9] =
-    ["NOTHERE", "NOSCRIPT", "MOVED", "ASK", "TRYAGAIN", "CROSSSLOT", "LOADING", "BUSY", "NOAUTH"];
+const REFUSAL_CODES: [&str; 10] = [
+    "OUTOFORDER",
+    "NOTHERE",
+    "NOSCRIPT",
+    "MOVED",
+    "ASK",
+    "TRYAGAIN",
+    "CROSSSLOT",
+    "LOADING",
+    "BUSY",
+    "NOAUTH",
+];
 
 /// The errors that Redis sends with only the general code `ERR`, and the code that each deserves.
 const UNCODED: [(&str, &str); 10] = [
@@ -110,6 +120,16 @@ pub(crate) fn is_outage(error: &Error) -> bool {
 /// with a plain `ERR` when it has lost its own connection.
 pub(crate) fn may_have_run(error: &Error) -> bool {
     !is_outage(error) && !code_of(error).is_some_and(|code| REFUSAL_CODES.contains(&code))
+}
+
+/// Whether a key holds something that is not a rate limit, so that trying again cannot help.
+pub(crate) fn is_foreign_value(error: &Error) -> bool {
+    code_of(error) == Some("WRONGTYPE")
+}
+
+/// Whether an adjustment overtook an earlier one of its counter, and was therefore not applied.
+pub(crate) fn is_out_of_order(error: &Error) -> bool {
+    code_of(error) == Some("OUTOFORDER")
 }
 
 /// Whether a Cluster node has named another node for the command.

@@ -26,14 +26,19 @@ pub(crate) use self::connect::{
     settings::{GRACE_MS, Settings},
     url::Tls,
 };
+pub(crate) use self::errors::is_foreign_value;
 use self::{
     connect::{connector::Connector, sentinel::Sentinels, server::Server},
     route::cluster::Cluster,
     send::{job::Job, node::Node},
 };
-use super::{Action, CounterStore, Reply, runtime_ended};
+use super::{
+    Action, CounterStore, Reply,
+    ledger::{Ledger, Ticket, Transport},
+    runtime_ended,
+};
 use crate::{
-    model::{Check, Error, ErrorKind, Key, PendingDecision},
+    model::{Check, Error, ErrorKind, Key, Outcome, PendingDecision},
     tasks, telemetry,
 };
 
@@ -50,6 +55,15 @@ pub(crate) struct Redis {
 pub(super) enum Servers {
     One(Arc<Node>),
     Cluster(Arc<Cluster>),
+}
+
+impl Servers {
+    fn submit(&self, job: Job, now: Instant) {
+        match self {
+            Self::One(node) => node.submit(job, now),
+            Self::Cluster(cluster) => cluster.submit(job, now),
+        }
+    }
 }
 
 impl Redis {
@@ -71,6 +85,10 @@ impl Redis {
             }
         };
         Self { servers, settings }
+    }
+
+    pub(crate) fn ledger(&self) -> Arc<Ledger> {
+        self.settings.ledger.clone()
     }
 
     /// Each node, with a key that it holds.
@@ -122,10 +140,7 @@ impl Redis {
 impl CounterStore for Redis {
     fn submit_at(&self, now: Instant, action: Action, pending: PendingDecision) -> Reply {
         let (job, reply) = Job::new(action, pending, self.settings.timeout);
-        match &self.servers {
-            Servers::One(node) => node.submit(job, now),
-            Servers::Cluster(cluster) => cluster.submit(job, now),
-        }
+        self.servers.submit(job, now);
         Reply::Queued(reply)
     }
 
@@ -136,16 +151,21 @@ impl CounterStore for Redis {
     fn health(&self) -> BoxFuture<'_, Result<(), Error>> {
         on_callers_runtime(self.clone().check_health())
     }
+}
+
+impl Transport for Redis {
+    fn send(&self, action: Action, target: Outcome, ticket: Ticket) -> Reply {
+        let (mut job, reply) = Job::new(action, target.into(), self.settings.timeout);
+        job.ticket = Some(Box::new(ticket));
+        self.servers.submit(job, Instant::now());
+        Reply::Queued(reply)
+    }
 
     fn is_down(&self, check: &Check) -> bool {
         match &self.servers {
             Servers::One(node) => node.is_down(),
             Servers::Cluster(cluster) => cluster.is_down(check),
         }
-    }
-
-    fn is_remote(&self) -> bool {
-        true
     }
 }
 

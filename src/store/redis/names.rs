@@ -5,8 +5,8 @@ use crate::{
     model::{Check, Key, Lockout},
 };
 
-/// Calls `use_key` with the name of the check's counter, and then of its lockout if it has one.
-/// `name` is a buffer to write them in.
+/// Calls `use_key` with the name of the check's counter, then of its lockout if it has one, and then
+/// of the note of the ledger that is called `noted_by`. `name` is a buffer to write them in.
 ///
 /// Each starts with `<prefix>:v1:<counter>:{<key>}`, with `{<partition>}:` before the key if there
 /// is one.
@@ -15,6 +15,7 @@ pub(crate) fn each_key(
     prefix: &str,
     check: &Check,
     limit: &Limit,
+    noted_by: Option<&str>,
     mut use_key: impl FnMut(&str),
 ) {
     name.clear();
@@ -36,6 +37,11 @@ pub(crate) fn each_key(
     if limit.lockout != Lockout::Off {
         name.truncate(shared_length);
         name.push_str(":lock");
+        use_key(name);
+    }
+    if let Some(ledger) = noted_by {
+        name.truncate(shared_length);
+        name.extend([":note:", ledger]);
         use_key(name);
     }
 }

@@ -131,7 +131,7 @@ impl Server {
         time.answered = Instant::now();
         if timing.given.is_none() {
             time.offset = (shown as i64).saturating_sub_unsigned(self.settings.clock.now_ms());
-            self.settings.last_seen.iter().for_each(|seen| seen.set_clock_offset(time.offset));
+            self.settings.ledger.set_clock_offset(time.offset);
         }
         Moment::new(shown, timing.floor)
     }

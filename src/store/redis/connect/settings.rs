@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use super::credentials::Authenticator;
 use crate::{
     clock::{Clock, TimeSource},
-    store::LastSeen,
+    store::ledger::Ledger,
 };
 
 /// How long a key outlives its use, so that a batch which is late still finds it.
@@ -20,6 +20,5 @@ pub(crate) struct Settings {
     pub(crate) time_source: TimeSource,
     pub(crate) is_sharded: bool,
     pub(crate) authenticator: Option<Arc<Authenticator>>,
-    /// Present if local limiting will need what Redis says.
-    pub(crate) last_seen: Option<Arc<LastSeen>>,
+    pub(crate) ledger: Arc<Ledger>,
 }

@@ -111,7 +111,7 @@ impl Cluster {
 
     fn decide_in_parts(self: &Arc<Self>, job: Job, group: impl Fn(&Check) -> u64) {
         let cluster = self.clone();
-        split::spawn(job, self.settings.timeout, group, move |job| {
+        split::spawn(job, self.settings.ledger.clone(), group, move |job| {
             cluster.submit(job, Instant::now())
         });
     }

@@ -26,9 +26,10 @@ pub(crate) enum Whereabouts {
 /// Asks the old node about each key of `job`.
 pub(crate) async fn locate(job: &Job, old: &Node) -> Result<Whereabouts, Error> {
     let (settings, mut pipeline) = (&old.server.settings, Pipeline::new());
-    let operation = Operation::new(job.action, &job.pending, old.server.timing(0).expected);
+    let operation = Operation::new(job, old.server.timing(0).expected);
+    let noted_by = job.note().map(|_| settings.ledger.name.as_str());
     for (check, limit) in job.pending.checks().zip(&operation.limits) {
-        names::each_key(&mut String::new(), &settings.prefix, check, limit, |key| {
+        names::each_key(&mut String::new(), &settings.prefix, check, limit, noted_by, |key| {
             pipeline.cmd("PTTL").arg(key);
         });
     }
@@ -59,7 +60,7 @@ pub(crate) async fn locate(job: &Job, old: &Node) -> Result<Whereabouts, Error> 
 pub(crate) fn split_error() -> Error {
     Error::new(
         ErrorKind::Redis,
-        "the caller's hash slot is migrating, with its counter on one node and its lockout on the \
-         other; finish the migration, as with `redis-cli --cluster fix`",
+        "the caller's hash slot is migrating, with its counter on one node and its lockout or note on \
+         the other; finish the migration, as with `redis-cli --cluster fix`",
     )
 }

@@ -6,8 +6,8 @@ use smallvec::SmallVec;
 use super::job::Job;
 use crate::{
     algorithm::{Limit, Windows, script},
-    model::{Outcome, PendingDecision, Window},
-    store::Action,
+    model::{Lockout, Outcome, Receipt, Window},
+    store::{Action, ledger::Note},
 };
 
 /// The most jobs in a batch, so that an operation's number and a step's callers each fit a byte.
@@ -28,6 +28,7 @@ pub(crate) struct Batch {
 pub(crate) struct Operation {
     pub(crate) action: Action,
     pub(crate) limits: SmallVec<[Limit; 2]>,
+    pub(crate) note: Option<Note>,
 }
 
 /// One operation on the same counters, for one or more jobs.
@@ -124,7 +125,7 @@ impl Batch {
     }
 
     fn operation_for(&mut self, job: &Job, now: u64) -> usize {
-        let mut operation = Operation::new(job.action, &job.pending, now);
+        let mut operation = Operation::new(job, now);
         for limit in operation.limits.iter_mut().filter(|limit| has_own_window(limit)) {
             self.own_windows.push(std::mem::take(&mut limit.window));
         }
@@ -146,24 +147,44 @@ fn may_merge(job: &Job, earlier: &Job) -> bool {
 }
 
 impl Operation {
-    pub(crate) fn new(action: Action, pending: &PendingDecision, now: u64) -> Self {
+    pub(crate) fn new(job: &Job, now: u64) -> Self {
+        let action = job.action;
         let limit = |outcome: &Outcome| {
             let windows = script(outcome.check.rule.quota().algorithm()).windows;
             let time = match action {
-                // A refund must name the key that was charged.
-                Action::Refund(receipt) if windows == Windows::InKey => receipt.at,
+                // A refund or a late debit names the key of its own time.
+                Action::Refund(Receipt { at, .. }) | Action::Repay { at, .. }
+                    if windows == Windows::InKey =>
+                {
+                    at
+                }
                 _ => now,
             };
-            Limit::new(outcome, time, 1)
+            let limit = Limit::new(outcome, time, 1);
+            match action {
+                // A late block spends nothing, even under a rule where every check costs 1.
+                Action::Repay { .. } => Limit { cost: outcome.check.cost, ..limit },
+                _ => limit,
+            }
         };
-        Self { action, limits: pending.outcomes().iter().map(limit).collect() }
+        Self {
+            action,
+            limits: job.pending.outcomes().iter().map(limit).collect(),
+            note: job.note(),
+        }
+    }
+
+    /// How many Redis keys one of its steps has.
+    pub(crate) fn keys(&self) -> usize {
+        let lockouts = self.limits.iter().filter(|limit| limit.lockout != Lockout::Off).count();
+        self.limits.len() + lockouts + usize::from(self.note.is_some())
     }
 
     /// Whether the script must make sure that the window of `limit` is the present one.
     fn needs_present_window(&self, limit: &Limit) -> bool {
         match script(limit.algorithm).windows {
             Windows::Unused => false,
-            Windows::InKey => !matches!(self.action, Action::Refund(_)),
+            Windows::InKey => !matches!(self.action, Action::Refund(_) | Action::Repay { .. }),
             Windows::InValue => true,
         }
     }

@@ -9,7 +9,6 @@ use super::{
 };
 use crate::{
     algorithm::Limit,
-    model::Lockout,
     store::{
         Action,
         redis::{
@@ -45,8 +44,7 @@ impl Command<'_> {
     /// `EVAL` if it is to carry the script's source, and otherwise `EVALSHA`.
     pub(crate) fn write(&self, with_source: bool) -> Cmd {
         let Batch { operations, steps, .. } = self.batch;
-        let limits = steps.iter().flat_map(|step| &operations[step.operation].limits);
-        let keys: usize = limits.map(|limit| 1 + usize::from(limit.lockout != Lockout::Off)).sum();
+        let keys: usize = steps.iter().map(|step| operations[step.operation].keys()).sum();
 
         let mut command = Cmd::with_capacity(keys + 5, keys * 72 + 320);
         if with_source {
@@ -78,9 +76,10 @@ impl Command<'_> {
     fn write_keys(&self, command: &mut Cmd, mut count: usize) {
         let mut name = String::with_capacity(128);
         for step in self.batch.steps.iter().take(count) {
-            let checks = self.jobs[step.first_job].pending.checks();
-            for (check, limit) in checks.zip(self.batch.limits(step)) {
-                names::each_key(&mut name, &self.settings.prefix, check, &limit, |key| {
+            let job = &self.jobs[step.first_job];
+            let noted_by = job.note().map(|_| self.settings.ledger.name.as_str());
+            for (check, limit) in job.pending.checks().zip(self.batch.limits(step)) {
+                names::each_key(&mut name, &self.settings.prefix, check, &limit, noted_by, |key| {
                     if count > 0 {
                         command.arg(key);
                         count -= 1;
@@ -107,7 +106,7 @@ impl Command<'_> {
 }
 
 /// `job` is one that asks for the operation.
-fn write_operation(bytes: &mut Vec<u8>, Operation { action, limits }: &Operation, job: &Job) {
+fn write_operation(bytes: &mut Vec<u8>, Operation { action, limits, note }: &Operation, job: &Job) {
     let word = match action {
         Action::Charge => "charge",
         Action::Peek => "peek",
@@ -115,6 +114,7 @@ fn write_operation(bytes: &mut Vec<u8>, Operation { action, limits }: &Operation
         Action::Refund(_) => "refund",
         Action::Reset => "reset",
         Action::BlockMs(_) => "block",
+        Action::Repay { .. } => "repay",
     };
     write_text(bytes, word);
     bytes.push(limits.len() as u8);
@@ -129,7 +129,14 @@ fn write_operation(bytes: &mut Vec<u8>, Operation { action, limits }: &Operation
             );
         }
         (Action::BlockMs(span), _) => write_numbers(bytes, [*span]),
+        (Action::Repay { at, lock }, Some(check)) => {
+            let window = check.window_at(*at).number.unwrap_or(0);
+            write_numbers(bytes, [*at, window, lock.blocked_until, lock.locked_until]);
+        }
         _ => {}
+    }
+    if !action.is_decision() {
+        write_numbers(bytes, note.map_or([0; 3], |note| [note.id, note.after, note.lifetime_ms]));
     }
 }
 

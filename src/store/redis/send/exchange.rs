@@ -13,18 +13,15 @@ use super::{
 };
 use crate::{
     model::{Error, ErrorKind},
-    store::{
-        last_seen::RoundTrip,
-        redis::{
-            connect::{
-                connection::Connection,
-                server::{Server, Timing},
-                settings::GRACE_MS,
-                sharding::Grouping,
-            },
-            deadline::{interval, wait_a_beat},
-            errors,
+    store::redis::{
+        connect::{
+            connection::Connection,
+            server::{Server, Timing},
+            settings::GRACE_MS,
+            sharding::Grouping,
         },
+        deadline::{interval, wait_a_beat},
+        errors,
     },
     telemetry,
 };
@@ -42,7 +39,7 @@ pub(crate) struct Exchange<'a> {
     /// How often the server has not had the script.
     script_misses: u32,
     leeway: u64,
-    /// The event at which the calls were last sent, for the table of what was last seen.
+    /// The event at which the calls were last sent, for the ledger.
     sent_event: u64,
     /// Jobs that have not run, and must go another way. Each has the time that it has left.
     pub(crate) detours: Vec<(Job, Detour)>,
@@ -105,8 +102,7 @@ impl<'a> Exchange<'a> {
             let (timing, sent) = (self.server.timing(self.leeway), Instant::now());
             let batches: Vec<Batch> =
                 self.calls.iter().map(|jobs| Batch::new(jobs, timing.expected)).collect();
-            self.sent_event =
-                self.server.settings.last_seen.as_ref().map_or(0, |it| it.next_event());
+            self.sent_event = self.server.settings.ledger.next_event();
             let pipeline = self.pipeline(&batches, timing);
             self.calls.iter_mut().flatten().for_each(|job| job.may_have_run = true);
             let replies = self
@@ -245,10 +241,8 @@ impl<'a> Exchange<'a> {
             };
             let moment = self.server.observe(reply.time, timing);
             if reply.has_run() {
-                let last_seen = self.server.settings.last_seen.as_deref();
-                let last_seen = last_seen
-                    .map(|it| (it, RoundTrip { sent: self.sent_event, received: it.next_event() }));
-                for (job, error) in reply.deliver(batch, jobs, moment, last_seen, self.now) {
+                let ledger = (&*self.server.settings.ledger, self.sent_event);
+                for (job, error) in reply.deliver(batch, jobs, moment, ledger, self.now) {
                     self.take_failed_step(job, error);
                 }
                 return Ok(());
@@ -279,7 +273,9 @@ impl<'a> Exchange<'a> {
             return self.divert(job, Detour::Elsewhere);
         }
         job.fail(&error, self.now);
-        self.faults.push(error);
+        if !errors::is_out_of_order(&error) {
+            self.faults.push(error);
+        }
     }
 
     fn divert(&mut self, mut job: Job, detour: Detour) {

@@ -8,7 +8,10 @@ use crate::{
     algorithm::script,
     model::{Check, Error, PendingDecision, Progress},
     store::{
-        Action, Answer, Failure, QueuedAnswer, redis::connect::sharding::Grouping, runtime_ended,
+        Action, Answer, Failure, QueuedAnswer,
+        ledger::{Note, Ticket},
+        redis::{connect::sharding::Grouping, errors},
+        runtime_ended,
     },
 };
 
@@ -24,6 +27,8 @@ pub(crate) struct Job {
     pub(crate) is_asking: bool,
     /// A Cluster node has turned it away before, so it declares its keys.
     pub(crate) was_redirected: bool,
+    /// For an adjustment that the ledger keeps. Taken when the ledger is told how it went.
+    pub(crate) ticket: Option<Box<Ticket>>,
     /// `None` once it has been answered.
     answer: Option<oneshot::Sender<(Answer, Duration)>>,
 }
@@ -42,9 +47,14 @@ impl Job {
             may_have_run: false,
             is_asking: false,
             was_redirected: false,
+            ticket: None,
             answer: Some(answer),
         };
         (job, QueuedAnswer(reply))
+    }
+
+    pub(crate) fn note(&self) -> Option<Note> {
+        self.ticket.as_ref()?.note
     }
 
     pub(crate) fn is_answered(&self) -> bool {
@@ -67,7 +77,7 @@ impl Job {
     pub(crate) fn weight(&self) -> usize {
         let weigh = |check: &Check| {
             let script = script(check.rule.quota().algorithm());
-            if matches!(self.action, Action::Refund(_)) {
+            if matches!(self.action, Action::Refund(_) | Action::Repay { .. }) {
                 script.refund_weight
             } else {
                 script.weight
@@ -86,6 +96,11 @@ impl Job {
         if self.is_answered() {
             return;
         }
+        match self.ticket.take() {
+            Some(ticket) if errors::is_foreign_value(error) => ticket.give_up(error),
+            Some(ticket) => ticket.fail(self.may_have_run),
+            None => {}
+        }
         let mut pending = self.pending.clone();
         let progress = if self.may_have_run { Progress::MayHaveRun } else { Progress::NotRun };
         pending.outcomes_mut().iter_mut().for_each(|outcome| outcome.progress = progress);
@@ -103,7 +118,7 @@ impl Job {
 /// A job is dropped unanswered when the runtime that was to send it ends.
 impl Drop for Job {
     fn drop(&mut self) {
-        if self.answer.as_ref().is_some_and(|answer| !answer.is_closed()) {
+        if self.is_wanted() {
             self.fail(&runtime_ended(), self.deadline);
         }
     }

@@ -82,6 +82,7 @@ impl Node {
         // Nobody need wait for an adjustment, so it can come from a plain thread.
         let background = || tasks::background().filter(|_| !job.action.is_decision());
         let Some(runtime) = tasks::callers_runtime().or_else(background) else {
+            self.warn(&runtime_ended());
             return job.fail(&runtime_ended(), Duration::ZERO);
         };
         let max_queue = self.server.settings.max_queue;
@@ -210,10 +211,10 @@ impl Node {
     fn divert(self: &Arc<Self>, mut job: Job, detour: Detour) {
         let reason = match detour {
             Detour::Split(grouping) => {
-                let (node, timeout) = (self.clone(), self.server.settings.timeout);
+                let (node, ledger) = (self.clone(), self.server.settings.ledger.clone());
                 return split::spawn(
                     job,
-                    timeout,
+                    ledger,
                     |check| grouping.group(check),
                     move |job| node.submit(job, Instant::now()),
                 );

@@ -9,11 +9,11 @@ use super::{
     job::Job,
 };
 use crate::{
-    algorithm::{AnyUsage, Limit, Windows, script},
-    model::{Error, ErrorKind, Lockout},
+    algorithm::{AnyUsage, Limit},
+    model::{Error, ErrorKind, Lock, Lockout},
     store::{
-        judge::{Lock, Reading, Readings, judge},
-        last_seen::{LastSeen, RoundTrip},
+        judge::{Reading, Readings, judge},
+        ledger::{Ledger, Report},
         redis::errors,
         time::Moment,
     },
@@ -49,29 +49,38 @@ impl<'a> ScriptReply<'a> {
     }
 
     /// Answers the jobs, and returns those whose step failed, each with its error.
-    /// `running_time` is the time on the clock of the jobs' deadlines.
+    /// `sent` is the ledger's event at which the call was sent, and `running_time` is the time on the
+    /// clock of the jobs' deadlines.
     pub(crate) fn deliver(
         mut self,
         batch: &Batch,
         mut jobs: Vec<Job>,
         moment: Moment,
-        last_seen: Option<(&LastSeen, RoundTrip)>,
+        (ledger, sent): (&Ledger, u64),
         running_time: Duration,
     ) -> Vec<(Job, Error)> {
         let read = |step: &Step| self.read_step(batch.limits(step));
         let mut steps: Vec<Result<Readings, Error>> = batch.steps.iter().map(read).collect();
-        let mut counters = Vec::with_capacity(steps.len());
-        for step in &batch.steps {
-            counters.extend(jobs[step.first_job].pending.checks().map(|check| check.counter_hash));
-        }
         for (job, step) in jobs.iter_mut().zip(&batch.step_of_job) {
             if let (Ok(readings), true) = (&mut steps[*step], job.action.is_decision()) {
                 judge(job.action, &mut job.pending, readings, moment);
             }
         }
         // This comes first, since a caller's next check may already be a local one.
-        if let Some(last_seen) = last_seen {
-            remember(last_seen, batch, &steps, &counters, moment.now);
+        let (now, received) = (moment.now, ledger.next_event());
+        for (step, readings) in batch.steps.iter().zip(&steps) {
+            let (job, Ok(readings)) = (&mut jobs[step.first_job], readings) else { continue };
+            // The judge has removed the checks that have no reading.
+            let mut reports =
+                readings.iter().flatten().map(|reading| Report { reading, now, sent, received });
+            match job.ticket.take() {
+                Some(ticket) => ticket.confirm(reports.next()),
+                None => job
+                    .pending
+                    .checks()
+                    .zip(reports)
+                    .for_each(|(check, report)| ledger.record(check, report)),
+            }
         }
         let mut failed = Vec::new();
         for (job, step) in jobs.into_iter().zip(&batch.step_of_job) {
@@ -114,28 +123,6 @@ impl<'a> ScriptReply<'a> {
 
     fn skip_marker(&mut self, marker: f64) -> bool {
         self.numbers.next_if(|bytes| **bytes == marker.to_le_bytes()).is_some()
-    }
-}
-
-/// `counters` has the hash of each counter of each step.
-fn remember(
-    (last_seen, trip): (&LastSeen, RoundTrip),
-    batch: &Batch,
-    steps: &[Result<Readings, Error>],
-    counters: &[u64],
-    now: u64,
-) {
-    let mut counters = counters.iter();
-    for (step, readings) in batch.steps.iter().zip(steps) {
-        let width = batch.operations[step.operation].limits.len();
-        for (index, counter) in counters.by_ref().take(width).enumerate() {
-            let Some(Some(reading)) = readings.iter().flatten().nth(index) else { continue };
-            let Limit { algorithm, window, .. } = reading.limit;
-            // A refund can be about a window that has passed.
-            if script(algorithm).windows != Windows::InKey || window.end > now {
-                last_seen.record_reply(*counter, reading, now, trip);
-            }
-        }
     }
 }
 

@@ -5,7 +5,8 @@ use std::sync::LazyLock;
 use crate::{algorithm, model::Algorithm};
 
 const DIGITS: &str = include_str!("../../../../lua/digits.lua");
-const SHARED_MODULES: [(&str, &str); 3] = [
+const SHARED_MODULES: [(&str, &str); 4] = [
+    ("adjust", include_str!("../../../../lua/adjust.lua")),
     ("steps", include_str!("../../../../lua/steps.lua")),
     ("stored", include_str!("../../../../lua/stored.lua")),
     ("lockout", include_str!("../../../../lua/lockout.lua")),

@@ -1,11 +1,11 @@
 //! A decision whose keys no one script call can touch.
 
-use std::time::Duration;
+use std::sync::Arc;
 
 use super::job::Job;
 use crate::{
     model::{Check, Outcome, PendingDecision},
-    store::{Action, Answer, Failure},
+    store::{Action, Answer, Failure, ledger::Ledger},
     tasks,
 };
 
@@ -14,7 +14,7 @@ use crate::{
 /// It runs as a task, since a caller who leaves must not stop the refunds of a denial.
 pub(crate) fn spawn(
     mut job: Job,
-    timeout: Duration,
+    ledger: Arc<Ledger>,
     group: impl Fn(&Check) -> u64,
     submit: impl Fn(Job) + Send + Sync + 'static,
 ) {
@@ -22,7 +22,7 @@ pub(crate) fn spawn(
     tasks::spawn(async move {
         if job.is_wanted() {
             job.may_have_run = true;
-            let answer = decide(&job, parts, timeout, submit).await;
+            let answer = decide(&job, parts, &ledger, submit).await;
             job.answer(answer, job.deadline);
         }
     });
@@ -33,7 +33,7 @@ pub(crate) fn spawn(
 async fn decide(
     job: &Job,
     parts: Vec<PendingDecision>,
-    timeout: Duration,
+    ledger: &Arc<Ledger>,
     submit: impl Fn(Job),
 ) -> Answer {
     let (mut action, mut pending, mut time_left) = (job.action, job.pending.clone(), job.deadline);
@@ -59,9 +59,8 @@ async fn decide(
             // The refunds are queued ahead of the caller's next check, so it need not wait for them.
             for outcome in pending.outcomes_mut() {
                 if let Some(receipt) = outcome.take_back() {
-                    submit(
-                        Job::new(Action::Refund(receipt), outcome.undecided().into(), timeout).0,
-                    );
+                    // A full ledger has logged and counted what it drops.
+                    drop(ledger.adjust(Action::Refund(receipt), outcome));
                 }
             }
         }

@@ -1,0 +1,96 @@
+-- Changes one counter without deciding anything: a debit, a refund, a block or a reset.
+--
+-- The client sends an adjustment again if its reply is lost. So that it applies once, it has an id,
+-- and a note beside the counter holds the id of the last one that this client has had applied.
+
+-- Debt stops here, which keeps every sum exact.
+local MAX_USAGE = 2e12
+
+local call, stored = redis.call, import('stored')
+local adjust = {}
+
+-- Reads what follows the operation's one rule in the packed arguments. Returns the next position.
+function adjust.read_arguments(operation, packed, position)
+  local action, rule, charge, note = operation.action, operation[1], {}, {}
+  if action == 'refund' then
+    charge.at, charge.window, charge.whole, charge.part, position =
+      struct.unpack('<dddd', packed, position)
+  elseif action == 'repay' then
+    charge.at, charge.window, charge.blocked_until, charge.locked_until, position =
+      struct.unpack('<dddd', packed, position)
+  elseif action == 'block' then
+    rule.block, position = struct.unpack('<d', packed, position)
+  end
+  rule.charge = charge
+  note.id, note.after, note.lifetime, position = struct.unpack('<ddd', packed, position)
+  if note.id > 0 then
+    operation.note, operation.width = note, operation.width + 1
+  end
+  return position
+end
+
+-- Notes the adjustment's id. Returns false if it has been applied before.
+local function take_note(note, key, grace)
+  local applied = stored.read(key, '^(%d+)$') or 0
+  if applied >= note.id then
+    return false
+  elseif applied < note.after then
+    error('OUTOFORDER an earlier adjustment has not arrived', 0)
+  end
+  local lifetime = math.max(note.lifetime + grace, applied > 0 and call('PTTL', key) or 0)
+  call('SET', key, digits[note.id], 'PX', digits[lifetime])
+  return true
+end
+
+-- Spends the cost even if it does not fit. Using up the quota starts a lockout, as of `at`.
+local function debit(rule, spend, at, key, lock_key)
+  local amount = math.min(rule.cost, MAX_USAGE - rule.used)
+  if amount > 0 then
+    spend(key, amount)
+    if rule.lock and rule.read(key) >= rule.capacity then
+      rule.lock.start(lock_key, at)
+    end
+  end
+end
+
+function adjust.run(operation, keys, first_key)
+  local action, rule = operation.action, operation[1]
+  local key, lock, lock_key = keys[first_key], rule.lock, keys[first_key + 1]
+  if action == 'reset' then
+    call('UNLINK', key)
+    if lock then
+      call('UNLINK', lock_key)
+    end
+    return
+  end
+
+  -- Every key is read before any is written, so that an error leaves the adjustment unapplied.
+  if lock then
+    lock.read(lock_key)
+  end
+  rule.used = rule.read(key)
+  local note = operation.note
+  if note and not take_note(note, keys[first_key + operation.width - 1], rule.grace) then
+    return
+  end
+
+  if action == 'debit' then
+    debit(rule, rule.spend, rule.now, key, lock_key)
+  elseif action == 'repay' then
+    if lock then
+      lock.extend(lock_key, rule.charge.blocked_until, rule.charge.locked_until)
+    end
+    debit(rule, rule.repay or rule.spend, math.min(rule.charge.at, rule.now), key, lock_key)
+  elseif action == 'block' then
+    lock.extend(lock_key, rule.now + rule.block, 0)
+  elseif action == 'refund' then
+    if rule.cost > 0 then
+      rule.refund(key)
+    end
+    if lock then
+      lock.lift(lock_key)
+    end
+  end
+end
+
+return adjust

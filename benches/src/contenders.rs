@@ -130,9 +130,12 @@ impl Contender {
                 } else {
                     OutagePolicy::default()
                 };
-                let builder = RateLimiter::builder()
+                let mut builder = RateLimiter::builder()
                     .on_outage(policy)
                     .operator_controls(self == Self::Controlled);
+                if let Some(timeout) = user.timeout() {
+                    builder = builder.timeout(timeout);
+                }
                 let limiter = if self == Self::FromUrl || is_cluster {
                     builder.connect(url).await?
                 } else {
@@ -148,7 +151,12 @@ impl Contender {
                 let key = released::key::from_fn(|request| {
                     request.extensions.get().map(|Caller(id)| *id)
                 });
-                let layer = released::RedisRateLimitLayer::new(pool().await?, rule, key);
+                let mut builder = released::RateLimiter::builder();
+                if let Some(timeout) = user.timeout() {
+                    builder = builder.timeout(timeout);
+                }
+                let limiter = builder.connect_lazy(pool().await?)?;
+                let layer = released::RedisRateLimitLayer::new(limiter, rule, key);
                 user.run(layer.layer(Empty)).await
             }
             Self::Multiplexed if is_cluster => {
@@ -171,8 +179,11 @@ impl Contender {
             Self::Multiplexed | Self::NoDelay => {
                 let tcp = TcpSettings::default().set_nodelay(self == Self::NoDelay);
                 let server = url.into_connection_info()?.set_tcp_settings(tcp);
-                let connection =
+                let mut connection =
                     redis::Client::open(server)?.get_multiplexed_async_connection().await?;
+                if let Some(timeout) = user.timeout() {
+                    connection.set_response_timeout(timeout);
+                }
                 user.run(Recipe::new(Connection::Multiplexed(connection), work)).await
             }
             Self::Pooled => user.run(Recipe::new(Connection::Pooled(pool().await?), work)).await,
@@ -215,6 +226,12 @@ where
 /// What is done with a limited service, whatever its type.
 pub trait User {
     type Output;
+
+    /// In place of the default timeout of this crate, its release and the multiplexed recipe.
+    fn timeout(&self) -> Option<Duration> {
+        None
+    }
+
     async fn run(self, service: impl Limited) -> Result<Self::Output>;
 }
 

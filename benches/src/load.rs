@@ -33,8 +33,12 @@ impl Callers {
         Self((0..Self::SAMPLES).map(|_| random.u32(0..keys)).collect())
     }
 
-    /// The k-th caller sends in proportion to 1/k.
     pub fn zipf(keys: u32) -> Self {
+        Self::zipf_sample(keys, Self::SAMPLES)
+    }
+
+    /// The k-th caller sends in proportion to 1/k.
+    pub fn zipf_sample(keys: u32, samples: usize) -> Self {
         let sums = (1..=keys).scan(0.0, |sum, rank| {
             *sum += 1.0 / f64::from(rank);
             Some(*sum)
@@ -45,7 +49,7 @@ impl Callers {
             let point = random.f64() * total;
             sums.partition_point(|sum| *sum < point) as u32
         };
-        Self((0..Self::SAMPLES).map(draw).collect())
+        Self((0..samples).map(draw).collect())
     }
 }
 

@@ -2,9 +2,11 @@
 //!
 //! Arguments name the parts to run; with none, all run. `ROUNDS` and `RUN_SECONDS` set their length,
 //! `ONLY` keeps the contenders that it names, with `;` between them, and `CHART` is a path for the chart.
+//! `PROFILES` is a folder in which the part `instructions` keeps callgrind's files.
 
 mod contenders;
 mod footprint;
+mod instructions;
 mod latency;
 mod load;
 mod ours;
@@ -33,19 +35,29 @@ use crate::{
 };
 
 const CHARTED: [&str; 4] = ["hot", "zipf", "uniform", "flood"];
-const OTHER_PARTS: [&str; 5] = ["wrk", "redis-memory", "process-memory", "recovery", "latency"];
+const OTHER_PARTS: [&str; 6] =
+    ["instructions", "wrk", "redis-memory", "process-memory", "recovery", "latency"];
 
-#[tokio::main]
-async fn main() -> Result<()> {
+fn main() -> Result<()> {
     let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().install_recorder()?;
+    let arguments: Vec<String> = env::args().skip(1).collect();
+    let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
+    // Before any other thread starts, since callgrind would count its instructions too.
+    if let ["decide", name, url, traffic, decisions] = arguments[..] {
+        return instructions::decide(named(name)?, url, traffic, decisions.parse()?);
+    }
     std::thread::spawn(move || {
         loop {
             std::thread::sleep(Duration::from_secs(5));
             recorder.run_upkeep();
         }
     });
-    let arguments: Vec<String> = env::args().skip(1).collect();
-    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+    dispatch(&arguments)
+}
+
+#[tokio::main]
+async fn dispatch(arguments: &[&str]) -> Result<()> {
+    match *arguments {
         ["serve", name, url, port] => {
             named(name)?.with(url, Work::One(QUOTA), Serve(port.parse()?)).await
         }
@@ -124,6 +136,9 @@ async fn run(parts: &[&str]) -> Result<()> {
             rounds,
         )
         .await?;
+    }
+    if is_chosen("instructions") {
+        instructions::compare(&only).await?;
     }
     // Last, since the warnings of an outage would disqualify any race after it.
     if is_chosen("recovery") {

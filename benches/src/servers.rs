@@ -3,6 +3,7 @@
 use std::{
     io::{Read, Write},
     net::{Shutdown, TcpListener, TcpStream},
+    path::PathBuf,
     process::{Child, Command, Stdio},
     sync::mpsc,
     thread,
@@ -37,6 +38,10 @@ pub fn wait_for(what: &str, mut is_done: impl FnMut() -> bool) -> Result<()> {
     bail!("gave up waiting for {what}")
 }
 
+pub fn redis_program() -> PathBuf {
+    std::env::var_os("REDIS_SERVER").unwrap_or("redis-server".into()).into()
+}
+
 pub struct Redis {
     pub port: u16,
     process: Process,
@@ -45,15 +50,19 @@ pub struct Redis {
 
 impl Redis {
     pub fn start(arguments: &[&str]) -> Result<Self> {
-        let program = std::env::var("REDIS_SERVER").unwrap_or("redis-server".into());
+        Self::start_with(Command::new(redis_program()), arguments)
+    }
+
+    /// `server` is Redis itself, or a tool that runs it.
+    pub fn start_with(mut server: Command, arguments: &[&str]) -> Result<Self> {
         let (port, folder) = (free_port()?, TempDir::new()?);
-        let process = Command::new(&program)
+        let process = server
             .args(["--port", &port.to_string(), "--bind", "127.0.0.1", "--save", ""])
             .args(arguments)
             .current_dir(&folder)
             .stdout(Stdio::null())
             .spawn()
-            .with_context(|| format!("cannot start {program}"))?;
+            .with_context(|| format!("cannot start {}", server.get_program().display()))?;
         let redis = Self { port, process: Process(process), _folder: folder };
         wait_for("Redis", || redis.run::<()>(&["PING"]).is_ok())?;
         Ok(redis)
@@ -76,6 +85,13 @@ impl Redis {
         };
         wait_for("the Cluster", || nodes.iter().all(is_up))?;
         Ok(nodes)
+    }
+
+    /// Lets the process exit by itself, so that a tool around it can write its results.
+    pub fn shut_down(mut self) -> Result<()> {
+        // Redis closes the connection without a reply.
+        let _ = self.run::<()>(&["SHUTDOWN", "NOSAVE"]);
+        wait_for("Redis to exit", || matches!(self.process.0.try_wait(), Ok(Some(_))))
     }
 
     /// Stops the process with its sockets open, or lets it go on.

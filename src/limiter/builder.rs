@@ -272,9 +272,10 @@ impl RateLimiterBuilder {
             outage_source: self.outage.source,
             denials: Denials::new(self.remember_denials),
             leases: Leases::default(),
+            lines: Lines::default(),
             clock,
         });
-        RateLimiter(Arc::new(Parts { decider, operator_data, lines: Lines::default(), timeout }))
+        RateLimiter(Arc::new(Parts { decider, operator_data, timeout }))
     }
 }
 

@@ -16,6 +16,7 @@ use super::{
     Controls,
     denials::{AskedAt, Denials},
     leases::Leases,
+    lines::Lines,
 };
 use crate::{
     clock::Clock,
@@ -35,41 +36,51 @@ pub(super) struct Decider {
     pub(super) outage_source: Source,
     pub(super) denials: Denials,
     pub(super) leases: Leases,
+    pub(super) lines: Lines,
     pub(super) clock: Clock,
 }
 
-/// One try at a decision. The usual ones need no future of their own.
-pub(super) enum Attempt {
+/// How a charge or peek has started. The usual ones need no future of their own.
+pub(super) enum Started {
     Decided(Decision),
-    Asking { reply: Reply, action: Action, asked: AskedAt },
-    TakingSlots(BoxFuture<'static, Decision>),
+    Asked(Question),
 }
 
-impl Attempt {
-    pub(super) fn poll(&mut self, decider: &Arc<Decider>, cx: &mut Context<'_>) -> Poll<Decision> {
-        match self {
-            Self::Decided(decision) => Poll::Ready(decision.clone()),
-            Self::Asking { reply, action, asked } => {
-                let decision = decider.conclude(*action, ready!(reply.poll_unpin(cx)));
-                if *action == Action::Charge && !decision.is_allowed() {
-                    decider.denials.remember(&decision, *asked, decider.clock.now_us());
-                }
-                Poll::Ready(decision)
-            }
-            Self::TakingSlots(future) => future.poll_unpin(cx),
-        }
-    }
+/// A charge or peek that the store has still to answer.
+pub(crate) struct Question {
+    reply: Reply,
+    action: Action,
+    asked: AskedAt,
+}
 
-    pub(super) async fn finish(mut self, decider: &Arc<Decider>) -> Decision {
-        std::future::poll_fn(|cx| self.poll(decider, cx)).await
+impl Question {
+    pub(super) fn poll(&mut self, decider: &Arc<Decider>, cx: &mut Context<'_>) -> Poll<Decision> {
+        let decision = decider.conclude(self.action, ready!(self.reply.poll_unpin(cx)));
+        if self.action == Action::Charge && !decision.is_allowed() {
+            decider.denials.remember(&decision, self.asked, decider.clock.now_us());
+        }
+        Poll::Ready(decision)
     }
 }
 
 impl Decider {
+    pub(super) async fn decide(
+        self: &Arc<Self>,
+        action: Action,
+        pending: PendingDecision,
+    ) -> Decision {
+        match self.start(action, pending) {
+            Started::Decided(decision) => decision,
+            Started::Asked(mut question) => {
+                std::future::poll_fn(|cx| question.poll(self, cx)).await
+            }
+        }
+    }
+
     /// Starts a charge or a peek.
-    pub(super) fn start(self: &Arc<Self>, action: Action, mut pending: PendingDecision) -> Attempt {
+    pub(super) fn start(self: &Arc<Self>, action: Action, mut pending: PendingDecision) -> Started {
         if self.controls.as_ref().is_some_and(|controls| controls.apply(&mut pending)) {
-            return Attempt::Decided(pending.ban());
+            return Started::Decided(pending.ban());
         }
         let now = Instant::now();
         let asked = self.denials.asked_at(&pending, self.clock.us_at(now));
@@ -78,11 +89,11 @@ impl Decider {
             && (self.take_from_lease(&mut pending, asked.time_us)
                 || self.denials.recall(&mut pending, asked));
         if is_known {
-            return Attempt::Decided(pending.decide(Source::Store, None));
+            return Started::Decided(pending.decide(Source::Store, None));
         }
         match self.submit(now, action, pending) {
-            Reply::Ready(Some(answer)) => Attempt::Decided(self.conclude(action, answer)),
-            reply => Attempt::Asking { reply, action, asked },
+            Reply::Ready(Some(answer)) => Started::Decided(self.conclude(action, answer)),
+            reply => Started::Asked(Question { reply, action, asked }),
         }
     }
 

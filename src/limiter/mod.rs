@@ -3,6 +3,7 @@
 mod builder;
 mod controls;
 mod decider;
+mod deciding;
 mod denials;
 mod leases;
 mod lines;
@@ -21,14 +22,11 @@ use std::{
 
 use futures_util::future::{BoxFuture, join_all};
 
+use self::decider::Decider;
 pub use self::{builder::RateLimiterBuilder, outage::OutagePolicy, store::Store};
 pub(crate) use self::{
     controls::{Controls, RuleList},
-    waiting::Acquiring,
-};
-use self::{
-    decider::{Attempt, Decider},
-    lines::Lines,
+    deciding::Deciding,
 };
 use crate::{
     model::{
@@ -64,7 +62,6 @@ pub struct RateLimiter(Arc<Parts>);
 struct Parts {
     decider: Arc<Decider>,
     operator_data: Arc<dyn OperatorData>,
-    lines: Lines,
     timeout: Duration,
 }
 
@@ -74,13 +71,6 @@ impl Parts {
         if let Some(controls) = &self.decider.controls {
             controls.count(decision);
         }
-    }
-
-    fn start_charge(&self, pending: PendingDecision) -> Attempt {
-        if pending.checks().any(Check::takes_slot) {
-            return slots::take(&self.decider, pending);
-        }
-        self.decider.start(Action::Charge, pending)
     }
 }
 
@@ -135,8 +125,7 @@ impl RateLimiter {
         &self,
         checks: impl IntoIterator<Item = Check>,
     ) -> Result<Decision, Error> {
-        let decision =
-            self.0.start_charge(PendingDecision::of(checks)?).finish(&self.0.decider).await;
+        let decision = slots::charge(&self.0.decider, PendingDecision::of(checks)?).await;
         self.0.report(&decision);
         Ok(decision)
     }
@@ -163,8 +152,7 @@ impl RateLimiter {
         &self,
         checks: impl IntoIterator<Item = Check>,
     ) -> Result<Decision, Error> {
-        let decider = &self.0.decider;
-        Ok(decider.start(Action::Peek, PendingDecision::of(checks)?).finish(decider).await)
+        Ok(self.0.decider.decide(Action::Peek, PendingDecision::of(checks)?).await)
     }
 
     /// As [`check`](Self::check), but waits for its turn. It gives a denial once it is clear that
@@ -195,12 +183,8 @@ impl RateLimiter {
         checks: impl IntoIterator<Item = Check>,
         max_wait: Duration,
     ) -> Result<Decision, Error> {
-        Ok(match self.start_acquiring(PendingDecision::of(checks)?, Some(max_wait)) {
-            Ok(decision) => decision,
-            Err(mut acquiring) => {
-                std::future::poll_fn(|cx| self.poll_acquiring(&mut acquiring, cx)).await
-            }
-        })
+        let mut deciding = self.start_deciding(PendingDecision::of(checks)?, Some(max_wait));
+        Ok(std::future::poll_fn(|cx| self.poll_deciding(&mut deciding, cx)).await)
     }
 
     /// Gives back what `decision` charged, and frees its slots.
@@ -324,23 +308,29 @@ impl RateLimiter {
 
 /// What the layer uses, in place of futures that would borrow the limiter.
 impl RateLimiter {
-    /// Starts a charge that may wait. If its decision is not known at once, gives what to poll.
-    #[expect(clippy::result_large_err, reason = "a box would cost each request an allocation")]
-    pub(crate) fn start_acquiring(
+    /// Starts a charge that may wait.
+    pub(crate) fn start_deciding(
         &self,
         pending: PendingDecision,
         max_wait: Option<Duration>,
-    ) -> Result<Decision, Acquiring> {
-        Acquiring::start(&self.0, pending, max_wait).inspect(|decision| self.0.report(decision))
+    ) -> Deciding {
+        let deciding = Deciding::start(&self.0.decider, pending, max_wait);
+        if let Deciding::Decided(decision) = &deciding {
+            self.0.report(decision);
+        }
+        deciding
     }
 
-    pub(crate) fn poll_acquiring(
+    pub(crate) fn poll_deciding(
         &self,
-        acquiring: &mut Acquiring,
+        deciding: &mut Deciding,
         cx: &mut Context<'_>,
     ) -> Poll<Decision> {
-        let decision = std::task::ready!(acquiring.poll(&self.0, cx));
-        self.0.report(&decision);
+        let is_reported = matches!(deciding, Deciding::Decided(_));
+        let decision = std::task::ready!(deciding.poll(&self.0.decider, cx));
+        if !is_reported {
+            self.0.report(&decision);
+        }
         Poll::Ready(decision)
     }
 

@@ -6,7 +6,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio::task::{JoinError, JoinHandle};
 
-use super::decider::{Attempt, Decider, first_error};
+use super::decider::{Decider, first_error};
 use crate::{
     model::{CountedIn, Decision, Error, ErrorKind, Outcome, PendingDecision, Receipt, SlotGuard},
     store::{Action, Failure},
@@ -25,15 +25,27 @@ struct HeldSlots {
     renewer: Option<JoinHandle<()>>,
 }
 
+/// Charges, and takes any slots.
+pub(super) async fn charge(decider: &Arc<Decider>, pending: PendingDecision) -> Decision {
+    if pending.takes_slots() {
+        take(decider, pending).await
+    } else {
+        decider.decide(Action::Charge, pending).await
+    }
+}
+
 /// Starts a charge that takes slots. It runs to its end, so that a caller who leaves frees them.
-pub(super) fn take(decider: &Arc<Decider>, mut pending: PendingDecision) -> Attempt {
+pub(super) fn take(
+    decider: &Arc<Decider>,
+    mut pending: PendingDecision,
+) -> BoxFuture<'static, Decision> {
     for outcome in pending.outcomes_mut().iter_mut().filter(|outcome| outcome.check.takes_slot()) {
         outcome.slot = rand::random_range(1..=u64::MAX);
     }
     let decider = decider.clone();
-    let Some(task) = tasks::spawn(charge(decider.clone(), pending.clone())) else {
+    let Some(task) = tasks::spawn(charge_and_hold(decider.clone(), pending.clone())) else {
         // With no runtime, the store fails the check at once and logs why.
-        return Attempt::TakingSlots(charge(decider, pending).boxed());
+        return charge_and_hold(decider, pending).boxed();
     };
     let finish = move |decision: Result<Decision, JoinError>| {
         decision.unwrap_or_else(|_| {
@@ -41,11 +53,11 @@ pub(super) fn take(decider: &Arc<Decider>, mut pending: PendingDecision) -> Atte
             decider.conclude(Action::Charge, Err(Failure::unknown(error, pending)))
         })
     };
-    Attempt::TakingSlots(task.map(finish).boxed())
+    task.map(finish).boxed()
 }
 
-async fn charge(decider: Arc<Decider>, pending: PendingDecision) -> Decision {
-    let decision = decider.start(Action::Charge, pending).finish(&decider).await;
+async fn charge_and_hold(decider: Arc<Decider>, pending: PendingDecision) -> Decision {
+    let decision = decider.decide(Action::Charge, pending).await;
     let taken = decision.outcomes().iter().filter(|outcome| outcome.check.takes_slot());
     let held: Vec<_> = taken.filter_map(|slot| Some((slot.undecided(), slot.receipt?))).collect();
     if let Some(period) = held.iter().map(|(slot, _)| slot.check.rule.quota().period()).min() {

@@ -2,103 +2,27 @@
 //!
 //! Only the head of a line asks the store, and only when its retry time comes.
 
-use std::{
-    sync::Arc,
-    task::{Context, Poll, ready},
-    time::Duration,
-};
-
-use futures_util::{FutureExt, future::BoxFuture};
+use std::{sync::Arc, time::Duration};
 
 use super::{
-    Parts,
-    decider::{Attempt, Decider},
+    decider::Decider,
     lines::{Room, Turn},
+    slots,
 };
 use crate::{
     model::{Check, Decision, Denial, Lockout, Outcome, PendingDecision, Source},
     store::Action,
 };
 
-/// A charge that waits for its place in a leaky bucket, and for room if there is time.
-pub(crate) struct Acquiring(Stage);
-
-enum Stage {
-    /// Most charges end here, with no waiting.
-    FirstAttempt {
-        attempt: Attempt,
-        give_up_us: Option<u64>,
-    },
-    Waiting(BoxFuture<'static, Decision>),
-}
-
-impl Acquiring {
-    /// With no `max_wait`, a denial is final, and any place in a leaky bucket will do.
-    ///
-    /// The result is the decision if that is known at once, and otherwise what to poll for it.
-    #[expect(clippy::result_large_err, reason = "a box would cost each request an allocation")]
-    pub(super) fn start(
-        parts: &Arc<Parts>,
-        pending: PendingDecision,
-        max_wait: Option<Duration>,
-    ) -> Result<Decision, Self> {
-        let give_up_us = max_wait.map(|max_wait| parts.decider.clock.after(max_wait));
-        if give_up_us.is_some() && parts.lines.has_line(&pending) {
-            let waiter = Waiter { parts: parts.clone(), pending, give_up_us };
-            return Err(Self(Stage::Waiting(waiter.wait(None).boxed())));
-        }
-        match attempt(parts, pending, max_wait) {
-            Attempt::Decided(decision) => Self::after_first_attempt(parts, decision, give_up_us),
-            attempt => Err(Self(Stage::FirstAttempt { attempt, give_up_us })),
-        }
-    }
-
-    /// Whether it waits for time to pass, rather than for the store to answer.
-    pub(crate) fn is_waiting(&self) -> bool {
-        matches!(self.0, Stage::Waiting(_))
-    }
-
-    pub(super) fn poll(&mut self, parts: &Arc<Parts>, cx: &mut Context<'_>) -> Poll<Decision> {
-        let (decision, give_up_us) = match &mut self.0 {
-            Stage::Waiting(waiting) => return waiting.poll_unpin(cx),
-            Stage::FirstAttempt { attempt, give_up_us } => {
-                (ready!(attempt.poll(&parts.decider, cx)), *give_up_us)
-            }
-        };
-        match Self::after_first_attempt(parts, decision, give_up_us) {
-            Ok(decision) => Poll::Ready(decision),
-            Err(waiting) => {
-                *self = waiting;
-                self.poll(parts, cx)
-            }
-        }
-    }
-
-    #[expect(clippy::result_large_err, reason = "a box would cost each request an allocation")]
-    fn after_first_attempt(
-        parts: &Arc<Parts>,
-        decision: Decision,
-        give_up_us: Option<u64>,
-    ) -> Result<Decision, Self> {
-        let has_place = decision.is_allowed() && !decision.delay().is_zero();
-        if !has_place && retry_pause(&parts.decider, &decision, give_up_us).is_none() {
-            return Ok(decision);
-        }
-        let pending = decision.outcomes().iter().map(Outcome::undecided).collect();
-        let waiter = Waiter { parts: parts.clone(), pending, give_up_us };
-        Err(Self(Stage::Waiting(waiter.wait(has_place.then_some(decision)).boxed())))
-    }
-}
-
-struct Waiter {
-    parts: Arc<Parts>,
-    pending: PendingDecision,
-    give_up_us: Option<u64>,
+pub(super) struct Waiter {
+    pub(super) decider: Arc<Decider>,
+    pub(super) pending: PendingDecision,
+    pub(super) give_up_us: Option<u64>,
 }
 
 impl Waiter {
     /// `admitted` is a decision that has a place already.
-    async fn wait(self, mut admitted: Option<Decision>) -> Decision {
+    pub(super) async fn wait(self, mut admitted: Option<Decision>) -> Decision {
         loop {
             let decision = match admitted.take() {
                 Some(decision) => decision,
@@ -116,8 +40,10 @@ impl Waiter {
 
     /// An admission, or the denial after which waiting cannot help.
     async fn wait_for_room(&self) -> Decision {
-        let clock = &self.parts.decider.clock;
-        let Some(place) = self.parts.lines.join(&self.pending) else { return self.attempt().await };
+        let clock = &self.decider.clock;
+        let Some(place) = self.decider.lines.join(&self.pending) else {
+            return self.attempt().await;
+        };
         loop {
             match place.turn(clock.sleep_until(self.give_up_us.unwrap_or(0))).await {
                 Turn::TimedOut => return self.attempt().await,
@@ -145,7 +71,7 @@ impl Waiter {
         if decision.delay().is_zero() {
             return decision;
         }
-        let decider = &self.parts.decider;
+        let decider = &self.decider;
         let refund = RefundOnDrop { decider, decision: Some(&decision) };
         decider.clock.sleep_until(decider.clock.after(decision.delay())).await;
 
@@ -154,7 +80,7 @@ impl Waiter {
         let blockable: PendingDecision =
             blockable.map(|check| check.clone().with_cost(0)).collect();
         if blockable.len() > 0 {
-            let peeked = decider.start(Action::Peek, blockable).finish(decider).await;
+            let peeked = decider.decide(Action::Peek, blockable).await;
             // A lockout does not count, since this very charge may have started it.
             let is_blocked =
                 |outcome: &Outcome| outcome.denies() && outcome.denial == Denial::Blocked;
@@ -167,29 +93,27 @@ impl Waiter {
     }
 
     async fn attempt(&self) -> Decision {
-        let decider = &self.parts.decider;
-        let time_left = self.give_up_us.map(|time| decider.clock.until(time));
-        attempt(&self.parts, self.pending.clone(), time_left).finish(decider).await
+        let mut pending = self.pending.clone();
+        limit_delay(&mut pending, self.give_up_us.map(|time| self.decider.clock.until(time)));
+        slots::charge(&self.decider, pending).await
     }
 
     fn retry_pause(&self, decision: &Decision) -> Option<Duration> {
-        retry_pause(&self.parts.decider, decision, self.give_up_us)
+        retry_pause(&self.decider, decision, self.give_up_us)
     }
 }
 
-/// Starts a charge that takes no place in a leaky bucket further off than `max_delay`.
-fn attempt(parts: &Parts, mut pending: PendingDecision, max_delay: Option<Duration>) -> Attempt {
-    if let Some(max_delay) = max_delay {
-        let queues = |outcome: &&mut Outcome| outcome.check.queues() && outcome.is_enforced();
-        for outcome in pending.outcomes_mut().iter_mut().filter(queues) {
-            outcome.max_delay_ms = u64::try_from(max_delay.as_millis()).ok();
-        }
+/// Keeps a charge from taking a place in a leaky bucket that is further off than `max_delay`.
+pub(super) fn limit_delay(pending: &mut PendingDecision, max_delay: Option<Duration>) {
+    let Some(max_delay) = max_delay else { return };
+    let queues = |outcome: &&mut Outcome| outcome.check.queues() && outcome.is_enforced();
+    for outcome in pending.outcomes_mut().iter_mut().filter(queues) {
+        outcome.max_delay_ms = u64::try_from(max_delay.as_millis()).ok();
     }
-    parts.start_charge(pending)
 }
 
 /// How long to wait before another attempt, if `decision` is a denial and there is time for one.
-fn retry_pause(
+pub(super) fn retry_pause(
     decider: &Decider,
     decision: &Decision,
     give_up_us: Option<u64>,

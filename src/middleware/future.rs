@@ -1,5 +1,6 @@
 use std::{
     fmt,
+    ops::ControlFlow::{self, Break, Continue},
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
@@ -12,13 +13,15 @@ use pin_project::pin_project;
 use tower::Service;
 
 use super::{
-    HeaderStyle, ResponseBody,
-    admission::{Admission, Verdict},
-    answer,
+    HeaderStyle, Plan, ResponseBody, answer,
     layer::Config,
     refunds::{self, Refunded},
 };
-use crate::model::{Decision, Error};
+use crate::{
+    limiter::Deciding,
+    model::{Decision, Error},
+    rejection::Rejection,
+};
 
 /// The future of [`RedisRateLimit`](crate::RedisRateLimit). It can be dropped at any point.
 #[pin_project]
@@ -31,7 +34,11 @@ pub struct ResponseFuture<S: Service<Request<B>>, B> {
 /// A request goes down this list. The values in an `Option` are taken as it leaves the state.
 #[pin_project(project = StateProjection)]
 enum State<S: Service<Request<B>>, B> {
-    Admitting(Option<Box<Admitting<S, B>>>),
+    /// The request's head is shared with the policy until its plan is in.
+    Planning(BoxFuture<'static, Result<Plan, Rejection>>, Option<(Arc<Parts>, Box<Held<S, B>>)>),
+    Deciding(Deciding, Option<Box<Held<S, B>>>),
+    /// It had to wait, and so gave up its reservation with the service.
+    Readying(Option<(Decision, Box<Held<S, B>>)>),
     Rejected(Option<Response<Bytes>>),
     Calling(#[pin] S::Future, Option<Counted>),
     /// The response is held back until its refund is made, so that the client's next request
@@ -39,9 +46,8 @@ enum State<S: Service<Request<B>>, B> {
     Refunding(BoxFuture<'static, Result<(), Error>>, Option<Box<(S::Response, Decision)>>),
 }
 
-/// A request whose verdict is not in yet.
-struct Admitting<S, B> {
-    admission: Admission,
+/// A request that has not been admitted or rejected yet.
+struct Held<S, B> {
     inner: S,
     is_inner_ready: bool,
     head: Parts,
@@ -64,17 +70,47 @@ where
     S: Service<Request<B>, Response = Response<R>> + Clone,
 {
     pub(super) fn new(inner: S, request: Request<B>, config: &Arc<Config>) -> Self {
-        let (mut head, body) = request.into_parts();
-        let state = match Admission::start(config, &mut head) {
-            Admission::Decided(verdict) => State::after(verdict, inner, head, body, config),
-            admission => {
-                let (config, is_inner_ready) = (config.clone(), true);
-                let admitting = Admitting { admission, inner, is_inner_ready, head, body, config };
-                State::Admitting(Some(Box::new(admitting)))
+        let (head, body) = request.into_parts();
+        let state = if config.skips.iter().any(|matches| matches(&head)) {
+            State::after(Ok(None), inner, head, body, config)
+        } else if let Some(policy) = &config.policy {
+            let (head, empty) = (Arc::new(head), Request::new(()).into_parts().0);
+            let held = Held::new(inner, empty, body, config);
+            State::Planning(policy(head.clone()), Some((head, held)))
+        } else {
+            match start_deciding(config, &head, None) {
+                Continue(deciding) => {
+                    State::Deciding(deciding, Some(Held::new(inner, head, body, config)))
+                }
+                Break(verdict) => State::after(verdict, inner, head, body, config),
             }
         };
         Self { state }
     }
+}
+
+/// The request may go on, with its decision unless it is exempt; or it may not.
+type Verdict = Result<Option<Decision>, Rejection>;
+
+/// Gives the verdict if that is known at once.
+fn start_deciding(
+    config: &Config,
+    head: &Parts,
+    plan: Option<Plan>,
+) -> ControlFlow<Verdict, Deciding> {
+    let pending = match config.checks.of(head, plan) {
+        Ok(Some(pending)) => pending,
+        Ok(None) => return Break(Ok(None)),
+        Err(rejection) => return Break(Err(rejection)),
+    };
+    match config.limiter.start_deciding(pending, config.max_wait) {
+        Deciding::Decided(decision) => Break(verdict_of(decision)),
+        deciding => Continue(deciding),
+    }
+}
+
+fn verdict_of(decision: Decision) -> Verdict {
+    if decision.is_allowed() { Ok(Some(decision)) } else { Err(Rejection::denied(decision)) }
 }
 
 impl<S: Service<Request<B>>, B> State<S, B> {
@@ -108,27 +144,13 @@ impl<S: Service<Request<B>>, B> State<S, B> {
     }
 }
 
-impl<S: Service<Request<B>> + Clone, B> Admitting<S, B> {
-    /// Ready once the verdict is in and, if the request may go on, the service can take it.
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        let verdict = self.admission.poll(&self.config, &mut self.head, cx);
-        if self.is_inner_ready && self.admission.is_held() {
-            // A held request gives up its reservation, or one caller's queue could starve all.
-            (self.inner, self.is_inner_ready) = (self.inner.clone(), false);
-        }
-        ready!(verdict);
-        match self.admission {
-            Admission::Decided(Ok(_)) if !self.is_inner_ready => self.inner.poll_ready(cx),
-            _ => Poll::Ready(Ok(())),
-        }
+impl<S: Service<Request<B>>, B> Held<S, B> {
+    fn new(inner: S, head: Parts, body: B, config: &Arc<Config>) -> Box<Self> {
+        Box::new(Self { inner, is_inner_ready: true, head, body, config: config.clone() })
     }
 
-    fn next_state(self) -> State<S, B> {
-        let Self { admission, inner, head, body, config, .. } = self;
-        match admission {
-            Admission::Decided(verdict) => State::after(verdict, inner, head, body, &config),
-            Admission::Planning(..) | Admission::Acquiring(_) => State::Admitting(None),
-        }
+    fn after(self, verdict: Verdict) -> State<S, B> {
+        State::after(verdict, self.inner, self.head, self.body, &self.config)
     }
 }
 
@@ -143,10 +165,41 @@ where
         let mut state = self.project().state;
         loop {
             let next = match state.as_mut().project() {
-                StateProjection::Admitting(admitting) => {
-                    ready!(admitting.as_mut().map_or(Poll::Pending, |it| it.poll(cx)))?;
-                    let Some(admitting) = admitting.take() else { return Poll::Pending };
-                    admitting.next_state()
+                StateProjection::Planning(planning, request) => {
+                    let plan = ready!(planning.poll_unpin(cx));
+                    let Some((head, mut held)) = request.take() else { return Poll::Pending };
+                    // Dropping the policy's future first lets the head be taken back without a copy.
+                    state.set(State::Rejected(None));
+                    held.head = Arc::unwrap_or_clone(head);
+                    match plan.map(|plan| start_deciding(&held.config, &held.head, Some(plan))) {
+                        Ok(Continue(deciding)) => State::Deciding(deciding, Some(held)),
+                        Ok(Break(verdict)) => held.after(verdict),
+                        Err(rejection) => held.after(Err(rejection)),
+                    }
+                }
+                StateProjection::Deciding(deciding, request) => {
+                    let Some(held) = request else { return Poll::Pending };
+                    let decision = held.config.limiter.poll_deciding(deciding, cx);
+                    if held.is_inner_ready && decision.is_pending() && deciding.is_waiting() {
+                        // A waiter gives up its reservation, or one caller's queue could starve all.
+                        (held.inner, held.is_inner_ready) = (held.inner.clone(), false);
+                    }
+                    let decision = ready!(decision);
+                    let Some(held) = request.take() else { return Poll::Pending };
+                    if decision.is_allowed() && !held.is_inner_ready {
+                        State::Readying(Some((decision, held)))
+                    } else {
+                        held.after(verdict_of(decision))
+                    }
+                }
+                StateProjection::Readying(request) => {
+                    ready!(
+                        request
+                            .as_mut()
+                            .map_or(Poll::Pending, |(_, held)| held.inner.poll_ready(cx))
+                    )?;
+                    let Some((decision, held)) = request.take() else { return Poll::Pending };
+                    held.after(Ok(Some(decision)))
                 }
                 StateProjection::Rejected(response) => {
                     let Some(response) = response.take() else { return Poll::Pending };

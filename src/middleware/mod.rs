@@ -1,6 +1,5 @@
 //! The Tower side: the layer, and how a decision becomes an HTTP or gRPC answer.
 
-mod admission;
 mod answer;
 mod body;
 mod future;

@@ -55,6 +55,10 @@ impl PendingDecision {
         self.0.iter().map(Outcome::check)
     }
 
+    pub(crate) fn takes_slots(&self) -> bool {
+        self.checks().any(Check::takes_slot)
+    }
+
     pub(crate) fn outcomes(&self) -> &[Outcome] {
         &self.0
     }

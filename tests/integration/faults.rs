@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -9,8 +10,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokio::{sync::watch, task::JoinSet, time::sleep};
-use tower_redis_rate_limit::{Check, OutagePolicy, RateLimiter, Rule, Source};
+use futures_util::FutureExt;
+use tokio::{
+    sync::watch,
+    task::{JoinSet, coop::unconstrained},
+    time::sleep,
+};
+use tower_redis_rate_limit::{Check, ErrorKind, OutagePolicy, RateLimiter, Rule, Source};
 
 use crate::support::*;
 
@@ -26,6 +32,8 @@ struct Checked {
     started: Instant,
     ended: Instant,
     is_allowed: bool,
+    /// It waited for Redis and then got the outage policy, so it may have been in flight.
+    is_in_doubt: bool,
     /// What was left, if Redis decided.
     left: Option<u64>,
 }
@@ -56,11 +64,19 @@ async fn load(
     let (rules, mut seen) = (rules(), Vec::new());
     while !*stop.borrow() {
         let (caller, started) = (next.fetch_add(1, Relaxed) / CHECKS_EACH, Instant::now());
-        let decision =
-            limiter.check_all(rules.iter().map(|rule| Check::new(rule, caller))).await.unwrap();
+        let mut checking =
+            pin!(limiter.check_all(rules.iter().map(|rule| Check::new(rule, caller))));
+        let at_once = unconstrained(&mut checking).now_or_never();
+        let has_waited = at_once.is_none();
+        let decision = match at_once {
+            Some(decision) => decision.unwrap(),
+            None => checking.await.unwrap(),
+        };
+        let is_in_doubt =
+            has_waited && decision.cause().is_some_and(|it| it.kind() != ErrorKind::Overloaded);
         let left = (decision.source() == Source::Store).then(|| decision.outcomes()[0].remaining());
         let (ended, is_allowed) = (Instant::now(), decision.is_allowed());
-        seen.push((caller, Checked { instance, started, ended, is_allowed, left }));
+        seen.push((caller, Checked { instance, started, ended, is_allowed, is_in_doubt, left }));
         if left.is_none() { sleep(ms(5)).await } else { tokio::task::yield_now().await }
     }
     seen
@@ -145,8 +161,8 @@ fn report(callers: &[Caller], faults: usize) {
 async fn refusing_instances_never_pass_the_quota_or_charge_twice() {
     for caller in run(OutagePolicy::refuse()).await {
         let (admitted, refused) =
-            (caller.count(|it| it.is_allowed), caller.count(|it| it.left.is_none()));
-        // A refused check may have run, but only once.
+            (caller.count(|it| it.is_allowed), caller.count(|it| it.is_in_doubt));
+        // A refused check that was in flight may have run, but only once.
         assert!(
             caller.charged <= LIMIT && (admitted..=admitted + refused).contains(&caller.charged)
         );
@@ -164,9 +180,14 @@ async fn local_instances_each_admit_at_most_what_they_last_saw_left() {
         let is_local = |it: &Checked| it.is_allowed && it.left.is_none();
         assert!(caller.count(|it| it.is_allowed && it.left.is_some()) <= LIMIT);
         let admitted = caller.count(|it| it.is_allowed);
-        let unknown = caller.count(|it| !it.is_allowed && it.left.is_none());
-        // Any check may have been charged, but none twice.
-        assert!(caller.charged <= admitted + unknown);
+        // Of the ways to miscount that docs/operations.md lists, only checks in flight apply here.
+        let least = admitted - caller.count(|it| it.is_in_doubt && it.is_allowed);
+        let most = admitted + caller.count(|it| it.is_in_doubt && !it.is_allowed);
+        assert!(
+            (least..=most).contains(&caller.charged),
+            "{} of {least} to {most}",
+            caller.charged
+        );
         let lost = admitted.saturating_sub(caller.charged);
         (uncharged, local) = (uncharged + lost, local + caller.count(is_local));
 
@@ -183,6 +204,7 @@ async fn local_instances_each_admit_at_most_what_they_last_saw_left() {
             );
         }
     }
-    println!("{uncharged} admissions were never charged");
-    assert!(uncharged < local / 2, "{uncharged} of {local}");
+    println!(
+        "{uncharged} of {local} local admissions were in flight as a link failed, and never ran"
+    );
 }

@@ -52,6 +52,15 @@ groups:
           description: Requests wait that long, and past the deadline the outage policy decides.
           runbook: docs/on-call.md
 
+      - alert: RateLimitAdjustmentsDropped
+        expr: sum by (job) (increase(rate_limit_adjustments_dropped_total[10m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.job }} has dropped charges or refunds that Redis never got."
+          description: Some callers' usage is miscounted until their windows end. The log has the cause.
+          runbook: docs/on-call.md
+
       - alert: RateLimitRuleFileBroken
         expr: min by (job, file) (rate_limit_rule_file_ok) == 0
         for: 2m

@@ -169,6 +169,27 @@ tests:
         alertname: RateLimitRuleFileBroken
         exp_alerts: []
 
+  - name: one dropped adjustment fires for ten minutes
+    interval: 1m
+    input_series:
+      - series: 'rate_limit_adjustments_dropped_total{job="api"}'
+        values: 0x4 1x20
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: RateLimitAdjustmentsDropped
+        exp_alerts: []
+      - eval_time: 6m
+        alertname: RateLimitAdjustmentsDropped
+        exp_alerts:
+          - exp_labels: { severity: warning, job: api }
+            exp_annotations:
+              summary: api has dropped charges or refunds that Redis never got.
+              description: Some callers' usage is miscounted until their windows end. The log has the cause.
+              runbook: docs/on-call.md
+      - eval_time: 17m
+        alertname: RateLimitAdjustmentsDropped
+        exp_alerts: []
+
   - name: half of the requests denied fires, whatever is banned
     interval: 1m
     input_series:

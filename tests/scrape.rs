@@ -176,6 +176,23 @@ async fn scrape_has_what_the_alerts_need_from_the_start_and_counts_right() -> an
     let scrape = Scrape::of(&handle);
     scrape.has("decisions_total", &[("rule", "other")], 50);
     scrape.has("refunds_total", &[("rule", "other")], 50);
+
+    // Nothing listens on this socket, so what is admitted stays owed until the limiter is dropped.
+    let nowhere = format!("unix://{}", redis.folder.path().join("none.sock").display());
+    let cut_off = RateLimiter::connect_lazy(nowhere)?;
+    for caller in ["erin", "erin", "frank"] {
+        assert!(cut_off.check(&loose, caller).await?.is_allowed());
+    }
+    assert!(cut_off.flush(Duration::ZERO).await.is_err());
+    Scrape::of(&handle).has("adjustments_unsent", &[], 2);
+    drop(cut_off);
+    tokio::time::timeout(Duration::from_secs(60), async {
+        while !handle.render().contains("rate_limit_adjustments_unsent 0") {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    })
+    .await?;
+    Scrape::of(&handle).has("adjustments_dropped_total", &[], 2);
     Ok(())
 }
 

@@ -39,11 +39,13 @@
 //! 3. **One clock, Redis's.** An instance whose clock is an hour off shares the same windows.
 //! 4. **Bounded.** Every decision has a [deadline](RateLimiterBuilder::timeout), every Redis key
 //!    expires, and every queue has a cap.
-//! 5. **Never charged twice.** A call whose outcome is unknown is not sent again.
+//! 5. **Never charged twice.** A call whose outcome is unknown is sent again only if Redis can tell
+//!    that it is a repeat.
 //! 6. **Never silently off.** A wrong password, a missing peer address or an outage is logged with
 //!    its cause, through `tracing` or `log`.
-//! 7. **An outage forgives nothing.** Local limiting starts from what Redis last told the instance,
-//!    and Redis is charged for it afterwards.
+//! 7. **An outage forgives nothing,** and invents nothing. Local limiting starts from what Redis last
+//!    told the instance. Afterwards Redis holds what was admitted and settled, and no lockout that
+//!    was not earned.
 //!
 //! Upgrades are safe too: your code keeps working, and old and new instances share their counts.
 //!

@@ -43,11 +43,14 @@ local function take_note(note, key, grace)
 end
 
 -- Spends the cost even if it does not fit. Using up the quota starts a lockout, as of `at`.
+-- A late debit starts none if the usage was past its capacity already, since the count has then
+-- been raised, or the lockout has been started before.
 local function debit(rule, spend, at, key, lock_key)
   local amount = math.min(rule.cost, MAX_USAGE - rule.used)
   if amount > 0 then
     spend(key, amount)
-    if rule.lock and rule.read(key) >= rule.capacity then
+    local may_lock = rule.lock and (rule.used < rule.capacity or not rule.charge.at)
+    if may_lock and rule.read(key) >= rule.capacity then
       rule.lock.start(lock_key, at)
     end
   end

@@ -22,7 +22,9 @@ use crate::{
     clock::Clock,
     model::{Check, Decision, Error, Outcome, PendingDecision, Progress, Source},
     store::{
-        Action, Answer, CounterStore, Failure, Reply, ledger::Ledger, redis::is_foreign_value,
+        Action, Answer, CounterStore, Failure, Reply,
+        ledger::Ledger,
+        redis::{is_foreign_value, is_out_of_order},
     },
     tasks, telemetry,
 };
@@ -159,6 +161,7 @@ impl Decider {
         target: Outcome,
     ) -> impl Future<Output = Result<(), Error>> + Send + use<> {
         let counter_hash = target.check.counter_hash;
+        let (decider, check) = (self.clone(), target.check.clone());
         let reply = match &self.ledger {
             Some(ledger) => ledger.adjust(action, &target),
             None => Ok(Some(self.store.submit(action, target.into()))),
@@ -166,7 +169,14 @@ impl Decider {
         let is_block = matches!(action, Action::BlockMs(_));
         let answered = reply.map(|reply| self.forget_denials(counter_hash, reply));
         async move {
-            match answered?.await {
+            let mut result = answered?.await;
+            // It has overtaken one that went by another runtime's connection. Now both go by this one.
+            if result.as_ref().is_err_and(is_out_of_order)
+                && let Some(reply) = decider.ledger.as_ref().and_then(|it| it.resend(&check))
+            {
+                result = decider.forget_denials(counter_hash, Some(reply)).await;
+            }
+            match result {
                 // The ledger keeps it. Only the caller of a block needs to know that it is late.
                 Err(error) if !is_block && !is_foreign_value(&error) => Ok(()),
                 result => result,

@@ -31,11 +31,13 @@ pub struct ResponseFuture<S: Service<Request<B>>, B> {
     state: State<S, B>,
 }
 
+type Planning = BoxFuture<'static, Result<Plan, Rejection>>;
+
 /// A request goes down this list. The values in an `Option` are taken as it leaves the state.
 #[pin_project(project = StateProjection)]
 enum State<S: Service<Request<B>>, B> {
     /// The request's head is shared with the policy until its plan is in.
-    Planning(BoxFuture<'static, Result<Plan, Rejection>>, Option<(Arc<Parts>, Box<Held<S, B>>)>),
+    Planning(Planning, Option<(Arc<Parts>, Box<Held<S, B>>)>),
     Deciding(Deciding, Option<Box<Held<S, B>>>),
     /// It had to wait, and so gave up its reservation with the service.
     Readying(Option<(Decision, Box<Held<S, B>>)>),
@@ -160,7 +162,6 @@ where
 {
     type Output = Result<Response<ResponseBody<R>>, S::Error>;
 
-    /// After it has completed, this stays pending.
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut state = self.project().state;
         loop {

@@ -33,7 +33,12 @@ impl State {
             Action::Repay { at, lock } => {
                 self.lock = self.lock.merged(lock);
                 let (cost, window) = (target.check.cost, target.check.window_at(at));
-                self.spend(&Limit { cost, window, ..*limit }, at, now);
+                let mut limit = Limit { cost, window, ..*limit };
+                // Usage that is past the capacity already was judged by another count.
+                if self.counter.read(&limit, at).used(&limit, at) >= limit.capacity {
+                    limit.lockout = Lockout::Off;
+                }
+                self.spend(&limit, at, now);
             }
             Action::Refund(receipt) => self.refund(target, limit, receipt, now),
             Action::BlockMs(span) => {

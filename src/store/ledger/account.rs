@@ -92,8 +92,9 @@ impl Account {
         let reading = current.read(limit, now);
         self.note_usage(&reading, now);
 
-        let was_in_redis =
-            matches!(action, Action::Refund(it) if it.counted_in == CountedIn::Store);
+        // A renewal that fails puts a slot in the share, wherever it was first taken.
+        let was_in_redis = !target.check.takes_slot()
+            && matches!(action, Action::Refund(it) if it.counted_in == CountedIn::Store);
         if let Some(share) = self.share.as_mut().filter(|_| !was_in_redis) {
             share.adjust(action, target, &Limit::new(target, now, instances), now);
         }
@@ -132,10 +133,21 @@ impl Account {
                 if self.outbox_mut()?.merge_debit(&target.check, lock, now) {
                     return None;
                 }
-                Change::Debit { since: start_of_debit(&target, &before, now), at: now, lock }
+                Change::Debit { since: self.start_of_debit(&target, &before, now), at: now, lock }
             }
         };
         Some(Adjustment::new(id, &target, change, now))
+    }
+
+    /// A bucket's debit drains only after the usage `before` it, and the charge that it settles, have.
+    fn start_of_debit(&self, target: &Outcome, before: &Reading, now: u64) -> u64 {
+        if !is_bucket(&target.check) {
+            return now;
+        }
+        let settled = target.receipt.map_or(0, |receipt| charge_end(&target.check, receipt));
+        let known = before.usage.clears_at(&before.limit);
+        let has_heard = self.received > 0 && known > 0;
+        now.max(if has_heard { known } else { known.max(settled) })
     }
 
     /// Takes the refund of a local charge out of the outbox. Returns how much of it Redis must still
@@ -154,8 +166,11 @@ impl Account {
         }
         // A bucket gives back only what has not drained.
         let used = |reading: &Reading| reading.usage.used(&reading.limit, now);
-        let amount =
-            if is_bucket(check) { used(before).saturating_sub(used(after)) } else { check.cost };
+        // If the account has been forgotten since, Redis works that out from the receipt.
+        let amount = match used(before) {
+            used_before @ 1.. if is_bucket(check) => used_before.saturating_sub(used(after)),
+            _ => check.cost,
+        };
         let outbox = self.outbox_mut()?;
         let rest = outbox.cancel_charge(check, receipt, amount, now);
         let lifts = before.lock.locked_until > now && after.lock.locked_until == 0;
@@ -227,14 +242,4 @@ impl Account {
             (self.clears_at, self.fullness) = (clears_at, fullness);
         }
     }
-}
-
-/// A bucket's debit drains only after the usage `before` it, and the charge that it settles, have.
-fn start_of_debit(target: &Outcome, before: &Reading, now: u64) -> u64 {
-    if !is_bucket(&target.check) {
-        return now;
-    }
-    let settled = target.receipt.map_or(0, |receipt| charge_end(&target.check, receipt));
-    let known = before.usage.clears_at(&before.limit);
-    now.max(if known > 0 { known } else { settled })
 }

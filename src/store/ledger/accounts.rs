@@ -82,6 +82,12 @@ impl Accounts {
         Some((result, after - before))
     }
 
+    pub(super) fn close_if_settled(&mut self, hash: u64) {
+        if !self.owing.contains(&hash) {
+            self.all.remove(&hash);
+        }
+    }
+
     pub(super) fn owing(&self) -> impl Iterator<Item = u64> {
         self.owing.iter().copied()
     }

@@ -22,6 +22,8 @@ pub(super) struct Adjustment {
     /// How many of those sends may have run. While that is 0, the adjustment can still be changed.
     pub(super) sends_in_doubt: u32,
     pub(super) first_sent: Option<Instant>,
+    /// Redis could not tell a repeat of the send that is in flight.
+    pub(super) went_without_note: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -38,7 +40,8 @@ pub(super) enum Change {
 
 impl Adjustment {
     pub(super) fn new(id: u64, target: &Outcome, change: Change, now: u64) -> Self {
-        let (check, slot) = (target.check.clone(), target.slot);
+        let (mut check, slot) = (target.check.clone(), target.slot);
+        check.cost = check.cost.min(MAX_USAGE);
         let mut adjustment = Self {
             id,
             check,
@@ -48,6 +51,7 @@ impl Adjustment {
             sends: 0,
             sends_in_doubt: 0,
             first_sent: None,
+            went_without_note: false,
         };
         adjustment.update_expiry(now);
         adjustment

@@ -33,6 +33,8 @@ pub(super) struct Book {
     shards: Box<[Mutex<Accounts>]>,
     /// Each quota is divided by this, under `local_share`.
     instances: u64,
+    /// Whether the outage policy counts locally, and so needs what Redis says.
+    pub(super) keeps_reports: bool,
     clock: Clock,
     /// Redis's clock less this instance's, in milliseconds.
     clock_offset: AtomicI64,
@@ -55,7 +57,7 @@ pub(super) enum Booked {
 }
 
 impl Book {
-    pub(super) fn new(clock: Clock, max_keys: usize, instances: u64) -> Self {
+    pub(super) fn new(clock: Clock, max_keys: usize, instances: Option<u64>) -> Self {
         let shards = max_keys.div_ceil(SHARD_SIZE).clamp(1, 4_096);
         let shard = |_| Mutex::new(Accounts::new(max_keys / shards));
         let (clock_offset, knows_clock, latest, last_id, unsent, dropped, warnings) =
@@ -63,7 +65,8 @@ impl Book {
         let shards = (0..shards).map(shard).collect();
         Self {
             shards,
-            instances,
+            instances: instances.unwrap_or(1),
+            keeps_reports: instances.is_some(),
             clock,
             clock_offset,
             knows_clock,
@@ -76,6 +79,9 @@ impl Book {
     }
 
     pub(super) fn record(&self, hash: u64, report: Report<'_>) {
+        if !self.keeps_reports {
+            return;
+        }
         let mut accounts = self.shard(hash);
         accounts.open(hash, report.reading.limit.algorithm).learn(report);
         accounts.trim(report.now);
@@ -118,6 +124,7 @@ impl Book {
         let whole = account.read(target, moment.now);
         let share =
             (self.instances > 1).then(|| account.read_share(target, self.instances, moment.now));
+        let share = share.map(|share| Reading { lock: whole.lock, ..share });
         share.filter(|share| share.is_tighter_than(&whole, moment)).unwrap_or(whole)
     }
 
@@ -207,6 +214,10 @@ impl Book {
         change: impl FnOnce(&mut Account) -> T,
     ) -> Option<T> {
         let (result, growth) = accounts.change(hash, change)?;
+        if !self.keeps_reports {
+            // With no word from Redis, what the account knows would go stale.
+            accounts.close_if_settled(hash);
+        }
         if growth != 0 {
             // A negative growth wraps around to a subtraction.
             self.unsent.fetch_add(growth.cast_unsigned(), SeqCst);

@@ -21,11 +21,12 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
-pub(crate) use self::{account::Report, outbox::Note};
 use self::{
+    account::Account,
     book::{Book, Booked, NO_ROOM},
     outbox::Sending,
 };
+pub(crate) use self::{account::Report, outbox::Note};
 use super::{Action, Reply};
 use crate::{
     clock::Clock,
@@ -52,8 +53,6 @@ pub(crate) struct Ledger {
     /// Names this limiter's notes in Redis.
     pub(crate) name: String,
     book: Book,
-    /// Whether the outage policy counts locally, and so needs what Redis says.
-    keeps_reports: bool,
     transport: Weak<dyn Transport>,
     /// One is held while an account's adjustments are queued, so that they keep their order.
     sending: [Mutex<()>; SENDING_LOCKS],
@@ -68,6 +67,7 @@ pub(crate) struct Ticket {
     hash: u64,
     id: u64,
     number: u32,
+    is_last_try: bool,
     pub(crate) note: Option<Note>,
 }
 
@@ -81,8 +81,7 @@ impl Ledger {
     ) -> Self {
         Self {
             name: format!("{:016x}", rand::random::<u64>()),
-            book: Book::new(clock, max_keys, instances.unwrap_or(1)),
-            keeps_reports: instances.is_some(),
+            book: Book::new(clock, max_keys, instances),
             transport,
             sending: std::array::from_fn(|_| Mutex::new(())),
             events: AtomicU64::new(0),
@@ -96,9 +95,7 @@ impl Ledger {
 
     /// Keeps what Redis has said of a counter, for an outage.
     pub(crate) fn record(&self, check: &Check, report: Report<'_>) {
-        if self.keeps_reports {
-            self.book.record(check.counter_hash, report);
-        }
+        self.book.record(check.counter_hash, report);
     }
 
     pub(crate) fn set_clock_offset(&self, offset: i64) {
@@ -159,6 +156,11 @@ impl Ledger {
         if self.book.unsent() > 0 && self.book.is_owing(check.counter_hash) {
             self.send_if_up(check);
         }
+    }
+
+    /// Sends the outbox of `check` again, after one of its adjustments has overtaken another.
+    pub(crate) fn resend(self: &Arc<Self>, check: &Check) -> Option<Reply> {
+        self.send_if_up(check)
     }
 
     /// Waits until Redis has confirmed every adjustment that has been made so far.
@@ -245,7 +247,8 @@ impl Ledger {
                 Some((fresh_id, action, target)) if fresh_id == id => (action, target.undecided()),
                 _ => (action, target),
             };
-            let ticket = Ticket { ledger: self.clone(), hash, id, number, note };
+            let ticket =
+                Ticket { ledger: self.clone(), hash, id, number, is_last_try: false, note };
             (last_id, reply) = (id, Some(transport.send(action, target, ticket)));
         }
         reply
@@ -280,15 +283,35 @@ impl Ticket {
             if let Some(outbox) = account.outbox_mut() {
                 outbox.remove(self.id);
             }
-            report.map(|report| account.learn(report))
+            report.filter(|_| self.ledger.book.keeps_reports).map(|report| account.learn(report))
         });
     }
 
     /// The adjustment will be sent again.
-    pub(crate) fn fail(self, may_have_run: bool) {
+    pub(crate) fn fail(self, cause: &Error, may_have_run: bool) {
+        if may_have_run && self.is_last_try {
+            return self.give_up(cause);
+        }
         self.ledger.book.change(self.hash, |account, _| {
             account.outbox_mut().map(|outbox| outbox.fail(self.id, self.number, may_have_run))
         });
+    }
+
+    /// The adjustment has overtaken an earlier one, and was not applied.
+    pub(crate) fn fail_out_of_order(self) {
+        self.ledger.book.change(self.hash, |account, _| {
+            let outbox = account.outbox_mut()?;
+            outbox.fail(self.id, self.number, false).then(|| outbox.start_over())
+        });
+    }
+
+    /// Lets this send go without its note, if that cannot apply the adjustment twice. If its reply
+    /// is then lost, the adjustment is dropped.
+    pub(crate) fn waive_note(&mut self) -> bool {
+        let waive = |account: &mut Account, _| Some(account.outbox_mut()?.waive_note(self.id));
+        self.is_last_try = self.ledger.book.change(self.hash, waive) == Some(true);
+        self.note = self.note.filter(|_| !self.is_last_try);
+        self.is_last_try
     }
 
     /// Redis will never take the adjustment.

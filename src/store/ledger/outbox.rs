@@ -7,7 +7,7 @@ use std::{
 
 use super::adjustment::{Adjustment, Change};
 use crate::{
-    model::{Check, Lock, Outcome, Receipt},
+    model::{Check, Lock, Lockout, Outcome, Receipt},
     store::Action,
 };
 
@@ -27,7 +27,7 @@ pub(super) struct Outbox {
     adjustments: VecDeque<Adjustment>,
     /// So many at the front are on their way.
     in_flight: usize,
-    /// When one last left for Redis while none was in flight, or was confirmed.
+    /// When the first last left for Redis, or was confirmed.
     progressed: Option<Instant>,
     /// Those in flight went by the limiter's own runtime, so a caller's check could overtake them.
     went_in_background: bool,
@@ -84,7 +84,11 @@ impl Outbox {
             ..EXACT_ENTRIES => 0,
             _ => check.rule.quota().period_ms() / EXACT_ENTRIES as u64,
         };
-        let mut latest = self.adjustments.iter_mut().rev().take(MERGE_DEPTH);
+        // A refund lifts a lockout, so a charge that may start one must stay behind it.
+        let has_lockout = check.rule.lockout() != Lockout::Off;
+        let may_pass =
+            |it: &&mut Adjustment| !has_lockout || matches!(it.change, Change::Debit { .. });
+        let mut latest = self.adjustments.iter_mut().rev().take(MERGE_DEPTH).take_while(may_pass);
         let debit =
             latest.find(|it| it.check.rule == check.rule && it.covers(check, now, precision));
         debit.map(|debit| debit.add(check.cost, lock, now)).is_some()
@@ -157,7 +161,8 @@ impl Outbox {
             (self.in_flight, self.went_in_background) = (0, false);
         }
         let previous = self.in_flight.checked_sub(1).map_or(0, |index| self.adjustments[index].id);
-        let adjustment = self.adjustments.get_mut(self.in_flight).filter(|it| it.id > after_id)?;
+        let may_leave = |it: &&mut Adjustment| it.id > after_id && !it.went_without_note;
+        let adjustment = self.adjustments.get_mut(self.in_flight).filter(may_leave)?;
         let instant = Instant::now();
         if self.in_flight == 0 {
             self.progressed = Some(instant);
@@ -175,16 +180,32 @@ impl Outbox {
     }
 
     /// Ends a send that failed. The adjustment is sent again, and so are all that follow it.
-    pub(super) fn fail(&mut self, id: u64, number: u32, may_have_run: bool) {
-        let Some(index) = self.index_of(id) else { return };
+    /// Returns `false` if that send was not the latest.
+    pub(super) fn fail(&mut self, id: u64, number: u32, may_have_run: bool) -> bool {
+        let Some(index) = self.index_of(id) else { return false };
         let adjustment = &mut self.adjustments[index];
         adjustment.sends_in_doubt -= u32::from(!may_have_run);
         if adjustment.sends_in_doubt == 0 {
-            adjustment.first_sent = None;
+            (adjustment.first_sent, adjustment.went_without_note) = (None, false);
         }
-        if adjustment.sends == number {
+        let is_latest = adjustment.sends == number;
+        if is_latest {
             self.in_flight = self.in_flight.min(index);
         }
+        is_latest
+    }
+
+    /// Lets the next send start from the first adjustment, which may be held up in another runtime.
+    pub(super) fn start_over(&mut self) {
+        self.in_flight = 0;
+    }
+
+    /// Marks an adjustment as never to be repeated, if it is the first and no earlier send of it
+    /// can have run.
+    pub(super) fn waive_note(&mut self, id: u64) -> bool {
+        let first = self.adjustments.front_mut();
+        let waived = first.filter(|first| first.id == id && first.sends_in_doubt == 1);
+        waived.map(|first| first.went_without_note = true).is_some()
     }
 
     /// `false` if it is gone already.
@@ -192,7 +213,9 @@ impl Outbox {
         let Some(index) = self.index_of(id) else { return false };
         self.adjustments.remove(index);
         self.in_flight -= usize::from(index < self.in_flight);
-        self.progressed = Some(Instant::now());
+        if index == 0 {
+            self.progressed = Some(Instant::now());
+        }
         true
     }
 
@@ -287,6 +310,30 @@ mod tests {
             [true, true, false, false].map(|it| send_all(&mut outbox, it).len()),
             [1, 0, 1, 0]
         );
+    }
+
+    #[test]
+    fn adjustment_that_went_without_its_note_is_repeated_only_if_it_did_not_run() {
+        let mut outbox = charged("9/s", [1]);
+        send_all(&mut outbox, false);
+        assert!(outbox.waive_note(1));
+        outbox.start_over();
+        assert_eq!(send_all(&mut outbox, false), []);
+        outbox.fail(1, 1, false);
+        assert_eq!(send_all(&mut outbox, false), [(1, 0)]);
+        outbox.fail(1, 2, true);
+        send_all(&mut outbox, false);
+        assert!(!outbox.waive_note(1));
+    }
+
+    #[test]
+    fn stuck_adjustment_is_sent_again_though_later_ones_are_confirmed() {
+        let mut outbox = charged("9/day sliding-log", [1, 2]);
+        send_all(&mut outbox, false);
+        let sent = outbox.progressed.unwrap();
+        outbox.remove(2);
+        outbox.tidy(2, sent + STUCK + Duration::from_nanos(1));
+        assert_eq!(send_all(&mut outbox, false), [(1, 0)]);
     }
 
     #[test]

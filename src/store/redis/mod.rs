@@ -26,7 +26,7 @@ pub(crate) use self::connect::{
     settings::{GRACE_MS, Settings},
     url::Tls,
 };
-pub(crate) use self::errors::is_foreign_value;
+pub(crate) use self::errors::{is_foreign_value, is_out_of_order};
 use self::{
     connect::{connector::Connector, sentinel::Sentinels, server::Server},
     route::cluster::Cluster,

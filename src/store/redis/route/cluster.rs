@@ -33,6 +33,7 @@ use crate::{
             split,
         },
     },
+    tasks,
 };
 
 const SLOTS: u16 = 16_384;
@@ -102,7 +103,9 @@ impl Cluster {
     }
 
     pub(crate) fn submit(self: &Arc<Self>, job: Job, now: Instant) {
-        if job.pending.len() > 1 && job.group(Grouping::ByTag).is_none() {
+        let is_split = job.pending.len() > 1 && job.group(Grouping::ByTag).is_none();
+        // With no runtime, any node fails the job and logs why.
+        if is_split && tasks::callers_runtime().is_some() {
             return self.decide_in_parts(job, |check| Grouping::ByTag.group(check));
         }
         let known = self.map.read().route(job_hash_slot(&job)).cloned();
@@ -226,6 +229,13 @@ impl Cluster {
             },
             Ok(Whereabouts::Split) if job.pending.len() > 1 => {
                 return self.decide_in_parts(job, |check| check.counter_hash);
+            }
+            // A new note belongs on the new node, while the counter may still be on the old one.
+            Ok(Whereabouts::Split) if job.note().is_some() => {
+                if job.ticket.as_mut().is_some_and(|ticket| ticket.waive_note()) {
+                    return self.submit(job, Instant::now());
+                }
+                return job.fail(&migration::split_error(), Duration::ZERO);
             }
             Ok(Whereabouts::Split) => migration::split_error(),
             Err(error) => error,

@@ -98,7 +98,8 @@ impl Job {
         }
         match self.ticket.take() {
             Some(ticket) if errors::is_foreign_value(error) => ticket.give_up(error),
-            Some(ticket) => ticket.fail(self.may_have_run),
+            Some(ticket) if errors::is_out_of_order(error) => ticket.fail_out_of_order(),
+            Some(ticket) => ticket.fail(error, self.may_have_run),
             None => {}
         }
         let mut pending = self.pending.clone();

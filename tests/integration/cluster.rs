@@ -181,7 +181,7 @@ async fn slot_that_stays_in_migration_is_decided_by_redis_wherever_it_can_be() {
     let (limiter, key) = (on(&clock()).connect(cluster.url()).await.unwrap(), cluster.key_on(0));
     let named = |name: &str| tower_redis_rate_limit::Rule::new(name, "3/hour".parse().unwrap());
     let with_lockout = |name| named(name).with_lockout(ms(7_200_000)).unwrap();
-    for (name, used) in [("old", 1), ("split", 1)] {
+    for (name, used) in [("old", 1), ("split", 1), ("charged", 1)] {
         passing(&limiter, &named(name), &key, used).await;
     }
     cluster.start_migration(&key);
@@ -203,7 +203,18 @@ async fn slot_that_stays_in_migration_is_decided_by_redis_wherever_it_can_be() {
         );
         assert_eq!(allowed(&decisions), expected);
     }
+    let charge = spend(&limiter, &named("charged"), &key, 1).await;
+    limiter.settle(&charge, &named("charged"), 2).await.unwrap();
+    assert_eq!(left(&limiter, &named("charged"), &key).await, 0);
     assert_eq!(logs(), "");
+
+    let across = [cluster.key_on(1), cluster.key_on(2)].map(|key| Check::new(named("a"), key));
+    let without_runtime = || {
+        assert!(limiter.check_all(across).now_or_never().is_some());
+        logs()
+    };
+    let logged = std::thread::scope(|scope| scope.spawn(without_runtime).join().unwrap());
+    assert!(logged.contains("no tokio runtime"), "{logged}");
 
     let split = limiter.check(with_lockout("split"), &key).await.unwrap();
     assert!(

@@ -316,3 +316,110 @@ fn check_with_no_runtime_is_logged_and_reaches_redis_later() {
     }
     assert_eq!(redis.run::<u64>(&format!("GET {}", redis.keys()[0])), 1);
 }
+
+#[test]
+fn adjustment_does_not_wait_for_one_that_is_stuck_in_an_idle_runtime() {
+    let (redis, budget) = (Redis::start(), rule("100/hour").blockable().unwrap());
+    let limiter = on(&clock()).connect_lazy(redis.url()).unwrap();
+    let [idle, running] = [(); 2]
+        .map(|()| tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap());
+    idle.block_on(async {
+        let charge = spend(&limiter, &budget, "alice", 1).await;
+        assert!(limiter.settle(&charge, &budget, 40).now_or_never().is_none());
+    });
+    running.block_on(async {
+        limiter.block(&budget, "alice", ms(1_000)).await.unwrap();
+        assert_eq!(used(&limiter, Check::new(&budget, "alice")).await, 40);
+    });
+    assert_eq!(idle.block_on(used(&limiter, Check::new(&budget, "alice"))), 40);
+}
+
+#[tokio::test]
+async fn refund_does_not_lift_a_lockout_that_was_earned_after_it() {
+    let (redis, login) = (Redis::start(), rule("10/hour").with_lockout(ms(HOUR)).unwrap());
+    let instance = Instance::new(&redis, on(&clock())).await;
+    let earlier = burst(&instance.limiter, &login, "alice", 8).await;
+    instance.lose_redis().await;
+    instance.passing_locally(&login, "alice", 1).await;
+    instance.limiter.refund(&earlier[0]).await.unwrap();
+    assert_eq!(instance.passing_locally(&login, "alice", 3).await, 2);
+    recover(&instance).await;
+    assert_eq!(denial(&instance.limiter, &login).await, Some(Denial::LockedOut));
+}
+
+#[tokio::test]
+async fn late_settlement_is_not_judged_on_stale_usage_under_a_policy_that_counts_nothing() {
+    let (redis, clock) = (Redis::start(), clock());
+    let instance = Instance::new(&redis, on(&clock).on_outage(OutagePolicy::refuse())).await;
+    let (limiter, other) = (&instance.limiter, on(&clock).connect(redis.url()).await.unwrap());
+    let (login, bucket) =
+        (rule("100/hour").with_lockout(ms(HOUR)).unwrap(), rule("100/hour token-bucket"));
+    limiter.settle(&spend(limiter, &login, "alice", 1).await, &login, 90).await.unwrap();
+    limiter.settle(&spend(limiter, &bucket, "alice", 1).await, &bucket, 2).await.unwrap();
+    other.reset(&login, "alice").await.unwrap();
+    let charges =
+        [spend(limiter, &login, "alice", 1).await, spend(limiter, &bucket, "alice", 60).await];
+
+    instance.lose_redis().await;
+    limiter.settle(&charges[0], &login, 16).await.unwrap();
+    limiter.settle(&charges[1], &bucket, 90).await.unwrap();
+    clock.advance(ms(HOUR / 4));
+    recover(&instance).await;
+    assert_eq!(left(limiter, &login, "alice").await, 84);
+    assert_eq!(used(limiter, Check::new(&bucket, "alice")).await, 92 - 25);
+}
+
+#[tokio::test]
+async fn late_charge_locks_nobody_out_under_a_count_that_has_been_raised() {
+    let (redis, clock) = (Redis::start(), clock());
+    let [old, new] = ["10/hour", "1000/hour"].map(|it| rule(it).with_lockout(ms(HOUR)).unwrap());
+    let instance = Instance::new(&redis, on(&clock)).await;
+    instance.lose_redis().await;
+    instance.passing_locally(&old, "alice", 1).await;
+    passing(&on(&clock).connect(redis.url()).await.unwrap(), &new, "alice", 50).await;
+    recover(&instance).await;
+    assert_eq!(left(&instance.limiter, &new, "alice").await, 949);
+}
+
+#[tokio::test]
+async fn share_frees_released_slots_and_reports_a_block_as_one() {
+    let (redis, clock) = (Redis::start(), clock());
+    let instance = Instance::new(&redis, on(&clock).on_outage(OutagePolicy::local_share(2))).await;
+    let (slots, calls) = (rule("10 concurrent"), rule("10/hour").blockable().unwrap());
+    let held = burst(&instance.limiter, &slots, "alice", 5).await;
+    instance.lose_redis().await;
+    instance.passing_locally(&slots, "alice", 1).await;
+    clock.advance(slots.quota().period() / 2);
+    settle_tasks().await;
+    drop(held);
+    assert_eq!(instance.passing_locally(&slots, "alice", 9).await, 5);
+
+    instance.passing_locally(&calls, "alice", 5).await;
+    assert!(instance.limiter.block(&calls, "alice", ms(5_000)).await.is_err());
+    assert_eq!(denial(&instance.limiter, &calls).await, Some(Denial::Blocked));
+}
+
+#[tokio::test]
+async fn refund_of_a_repaid_charge_arrives_though_its_account_has_been_forgotten() {
+    let (redis, bucket) = (Redis::start(), rule("10/hour token-bucket"));
+    let instance = Instance::new(&redis, on(&clock()).max_local_keys(4)).await;
+    instance.lose_redis().await;
+    let charge = spend(&instance.limiter, &bucket, "alice", 2).await;
+    recover(&instance).await;
+    for caller in 0..20 {
+        passing(&instance.limiter, &bucket, caller, 10).await;
+    }
+    instance.limiter.refund(&charge).await.unwrap();
+    assert_eq!(left(&instance.limiter, &bucket, "alice").await, 10);
+}
+
+#[tokio::test]
+async fn largest_settlement_is_kept_and_capped() {
+    let (redis, log) = (Redis::start(), rule("10/hour sliding-log"));
+    let instance = Instance::new(&redis, on(&clock())).await;
+    let charge = spend(&instance.limiter, &log, "alice", 2).await;
+    instance.lose_redis().await;
+    instance.limiter.settle(&charge, &log, u64::MAX).await.unwrap();
+    recover(&instance).await;
+    assert_eq!(used(&instance.limiter, Check::new(&log, "alice")).await, 2_000_000_000_000);
+}

@@ -117,9 +117,17 @@ fn examine(server: &ServerFacts) -> Vec<Finding> {
         Some(info) => {
             add("server", product(info), None);
             let policy: String = info.get("maxmemory_policy").unwrap_or("unknown".to_owned());
-            let evicts = info.get("maxmemory").unwrap_or(0_u64) > 0 && policy != "noeviction";
-            let fix = "counters and bans can be evicted when memory is full; set maxmemory-policy noeviction, or give the limiter a Redis of its own";
-            add("eviction", format!("the policy is {policy}"), evicts.then_some(fix));
+            let fix = match info.get::<u64>("maxmemory") {
+                _ if policy == "noeviction" => None,
+                Some(0) => None,
+                Some(_) => Some(
+                    "counters and bans can be evicted when memory is full; set maxmemory-policy noeviction, or give the limiter a Redis of its own",
+                ),
+                None => Some(
+                    "INFO gives no maxmemory, so see to it yourself that the server does not evict keys",
+                ),
+            };
+            add("eviction", format!("the policy is {policy}"), fix);
         }
         None => {
             let fix = "a proxy or the ACL hides it, so see to it yourself that maxmemory-policy is noeviction";
@@ -148,4 +156,29 @@ fn product(info: &InfoDict) -> String {
     // The others also give the version of Redis that they stand in for.
     let known = ["Valkey", "Kvrocks", "Dragonfly", "Redis"].into_iter().find_map(version);
     known.unwrap_or_else(|| "an unknown server".to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn server_that_hides_its_memory_limit_may_evict() {
+        for (info, expected) in [
+            ("maxmemory_policy:volatile-lru", Severity::Warning),
+            ("", Severity::Warning),
+            ("maxmemory:0\nmaxmemory_policy:volatile-lru", Severity::Ok),
+            ("maxmemory_policy:noeviction", Severity::Ok),
+        ] {
+            let server = ServerFacts {
+                name: "cloud".to_owned(),
+                round_trip: Ok(Duration::ZERO),
+                info: Some(InfoDict::new(info)),
+                is_sharded: false,
+                clock_offset_ms: None,
+            };
+            let eviction = examine(&server).into_iter().find(|found| found.topic == "eviction");
+            assert_eq!(eviction.unwrap().severity, expected, "{info}");
+        }
+    }
 }

@@ -121,3 +121,19 @@ async fn frozen_sentinel_costs_nothing() {
     tokio::time::sleep(ms(2)).await;
     assert_eq!(passing(&limiter, &rule("5/hour"), "alice", 9).await, 5);
 }
+
+#[tokio::test]
+async fn restricted_sentinel_user_needs_one_way_to_ask_for_the_master() {
+    let master = Redis::start();
+    let sentinel = Redis::sentinel(&format!("sentinel monitor main 127.0.0.1 {} 1", master.port));
+    let login = "sentinel_username=app&sentinel_password=secret";
+    let url = format!("redis+sentinel://127.0.0.1:{}/main?{login}", sentinel.port);
+    for allowed in ["master", "masters"] {
+        sentinel.exec(&format!("ACL SETUSER app reset on >secret +sentinel|{allowed}"));
+        let limiter = on(&clock()).connect(&url).await.unwrap();
+        assert_eq!(passing(&limiter, &rule("1/hour"), allowed, 2).await, 1);
+    }
+    sentinel.exec("ACL SETUSER app reset on >secret +ping");
+    let refusal = patient().connect(&url).await.unwrap_err().to_string();
+    assert!(refusal.contains("+sentinel|master") && !refusal.contains("eval"), "{refusal}");
+}

@@ -13,7 +13,7 @@ use std::{
     time::Duration,
 };
 
-use redis::{ConnectionInfo, aio::MultiplexedConnection, sentinel::SentinelClient};
+use redis::{ConnectionInfo, RedisResult, aio::MultiplexedConnection, sentinel::SentinelClient};
 use tokio::{
     sync::{Mutex, watch},
     time::sleep,
@@ -187,11 +187,16 @@ async fn look_up(
     sentinel: &mut MultiplexedConnection,
     name: &str,
 ) -> Result<(String, u16, u64), Error> {
-    let masters = redis::cmd("SENTINEL").arg("MASTERS").query_async(sentinel).await;
-    let masters: Vec<HashMap<String, String>> = masters.map_err(errors::from_client)?;
-    let master =
-        masters.iter().find(|master| master.get("name").is_some_and(|known| known == name));
-    let listed = |master: &HashMap<String, String>| {
+    let master = describe(sentinel, name).await.map_err(|error| match error.code() {
+        Some("NOPERM") => Error::new(
+            ErrorKind::Authentication,
+            format_args!(
+                "Redis refused access: {error}; give the Sentinel's user +sentinel|master"
+            ),
+        ),
+        _ => errors::from_client(error),
+    })?;
+    let listed = |master: HashMap<String, String>| {
         Some((
             master.get("ip")?.clone(),
             master.get("port")?.parse().ok()?,
@@ -209,4 +214,20 @@ async fn look_up(
     let promoted = command.arg("GET-MASTER-ADDR-BY-NAME").arg(name).query_async(sentinel).await;
     let (host, port) = promoted.unwrap_or((host, port));
     Ok((host, port, epoch))
+}
+
+/// What a Sentinel knows of a master. An ACL may allow only one of the two ways to ask.
+async fn describe(
+    sentinel: &mut MultiplexedConnection,
+    name: &str,
+) -> RedisResult<Option<HashMap<String, String>>> {
+    match redis::cmd("SENTINEL").arg("MASTER").arg(name).query_async(sentinel).await {
+        // The list also tells an unknown name from any other refusal.
+        Err(refusal) if refusal.code().is_some() => {
+            let listed = redis::cmd("SENTINEL").arg("MASTERS").query_async(sentinel).await;
+            let masters: Vec<HashMap<String, String>> = listed.map_err(|_| refusal)?;
+            Ok(masters.into_iter().find(|master| master.get("name").is_some_and(|it| it == name)))
+        }
+        described => described.map(Some),
+    }
 }

@@ -96,3 +96,35 @@ async fn callback_that_fails_or_hangs_is_an_outage_with_that_cause() {
     }
     assert!(!format!("{:?}", Credentials::new("limiter", "hunter2")).contains("hunter2"));
 }
+
+#[tokio::test]
+async fn callback_backs_off_while_redis_refuses_its_password() {
+    let redis = Redis::start();
+    redis.exec("ACL SETUSER limiter on >right ~* +@all");
+    let calls = Arc::new(Mutex::new(0));
+    let counted = calls.clone();
+    let builder = patient().credentials(move || {
+        *counted.lock().unwrap() += 1;
+        async { Ok(Credentials::new("limiter", "early")) }
+    });
+    let limiter = builder.connect_lazy(redis.url()).unwrap();
+    let started = std::time::Instant::now();
+    assert_eq!(limiter.check(rule("1/s"), "alice").await.unwrap().source(), Source::OutageLocal);
+    eventually("many probes", async || redis.calls("auth") >= 40).await;
+    let doublings = (started.elapsed().as_millis() / 250 + 1).ilog2();
+    assert!(*calls.lock().unwrap() <= 2 + doublings, "{calls:?}");
+
+    redis.exec("ACL SETUSER limiter >early");
+    recovered(&limiter, "alice").await;
+}
+
+#[tokio::test]
+async fn pool_that_selects_a_database_before_the_login_is_told_to_pass_the_url() {
+    let redis = Redis::with("requirepass other\nuser limiter on >first ~* +@all");
+    let (password, url) = (Arc::new(Mutex::new("first".to_owned())), redis.url() + "/3");
+    let pool = Pool::builder().build(RedisConnectionManager::new(&*url).unwrap()).await.unwrap();
+    let refusal = logging_in(&password, 60_000).connect(pool).await.unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::Authentication);
+    assert!(refusal.to_string().contains("in place of the pool"), "{refusal}");
+    logging_in(&password, 60_000).connect(url).await.unwrap();
+}

@@ -39,6 +39,10 @@ const UNCODED: [(&str, &str); 10] = [
     ("cluster support disabled", "NOCLUSTER"),
 ];
 
+/// The client keeps only the text of the server's answer to its `SELECT`.
+const SELECT_BEFORE_LOGIN: &str = "Authentication required";
+
+const LOG_IN_FIRST: &str = "the URL needs a password. A pool selects its database before `credentials` can log in, so with those pass the URL in place of the pool";
 const CHECK_LOGIN: &str = "check the user and password";
 const CHECK_ACL: &str = "check the user's ACL (it needs eval, evalsha and the script's commands; if it forbids TIME, use TimeSource::Instance)";
 
@@ -62,6 +66,9 @@ pub(crate) fn from_client(error: RedisError) -> Error {
     let meaning = match (error.kind(), error.code()) {
         (redis::ErrorKind::AuthenticationFailed, _) => refused(&error.to_string(), CHECK_LOGIN),
         (redis::ErrorKind::InvalidClientConfig, _) => Error::invalid(&error),
+        (_, Some("ERR")) if error.detail().is_some_and(|it| it.contains(SELECT_BEFORE_LOGIN)) => {
+            refused(&error.to_string(), LOG_IN_FIRST)
+        }
         (_, Some(code)) => from_text(&format!("{code} {}", error.detail().unwrap_or_default())),
         _ if error.is_timeout() => unreachable(ErrorKind::Timeout),
         _ => unreachable(ErrorKind::Connection),
@@ -140,6 +147,10 @@ pub(crate) fn is_redirection(error: &Error) -> bool {
 /// Whether a Cluster node stopped the script at a key that it does not serve.
 pub(crate) fn is_elsewhere(error: &Error) -> bool {
     code_of(error) == Some("NOTHERE")
+}
+
+pub(crate) fn is_read_only(error: &Error) -> bool {
+    code_of(error) == Some("READONLY")
 }
 
 /// Proxies put this refusal in words of their own, such as "keys must hash to the same slot".

@@ -176,13 +176,14 @@ impl Connection {
         };
         authenticator.register(Arc::<Self>::downgrade(self));
         let started = Instant::now();
-        match connector.connect(Some(&authenticator.get(None).await?)).await {
+        let login = match connector.connect(Some(&authenticator.get(None).await?)).await {
             // The password may have been changed before its time.
             Err(error) if error.kind() == ErrorKind::Authentication => {
                 connector.connect(Some(&authenticator.get(Some(started)).await?)).await
             }
             result => result,
-        }
+        };
+        authenticator.note_login(login)
     }
 
     fn open(&self) -> Option<MultiplexedConnection> {

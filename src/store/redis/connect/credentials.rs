@@ -24,6 +24,9 @@ const RENEWALS_PER_LIFE: u32 = 3;
 const DEFAULT_LIFE: Duration = Duration::from_secs(900);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// While the callback fails, or Redis refuses what it gives, the pause between its calls doubles.
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(8);
 /// A check gives up sooner, but the callback may finish for the next one.
 const CALLBACK_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -87,14 +90,34 @@ pub(crate) struct Authenticator {
     /// The latest credentials, and when they came. Locked while the callback runs.
     latest: tokio::sync::Mutex<Option<(Credentials, Instant)>>,
     connections: Mutex<Vec<Weak<dyn LogsIn>>>,
+    backoff: Mutex<Option<Backoff>>,
     renewer: std::sync::Once,
     warnings: Throttle,
 }
 
+struct Backoff {
+    since: Instant,
+    pause: Duration,
+    cause: Error,
+}
+
+impl Backoff {
+    fn is_over(&self) -> bool {
+        self.since.elapsed() >= self.pause
+    }
+}
+
 impl Authenticator {
     pub(crate) fn new(callback: Callback) -> Arc<Self> {
-        let (latest, connections, warnings) = Default::default();
-        Arc::new(Self { callback, latest, connections, renewer: std::sync::Once::new(), warnings })
+        let (latest, connections, backoff, warnings) = Default::default();
+        Arc::new(Self {
+            callback,
+            latest,
+            connections,
+            backoff,
+            renewer: std::sync::Once::new(),
+            warnings,
+        })
     }
 
     /// The latest credentials, or new ones if those have expired or came before `not_before`.
@@ -109,18 +132,43 @@ impl Authenticator {
         {
             return Ok(credentials.clone());
         }
-        let credentials =
-            within(CALLBACK_TIMEOUT, (self.callback)()).await.ok_or_else(callback_is_silent)?;
-        let credentials = credentials.map_err(|error| {
-            Error::new(
-                ErrorKind::Authentication,
-                format_args!("the credentials callback failed: {error}"),
-            )
-        })?;
+        if let Some(backoff) = self.backoff.lock().as_ref().filter(|backoff| !backoff.is_over()) {
+            return Err(backoff.cause.clone());
+        }
+        let credentials = self.call().await.inspect_err(|error| self.back_off(error))?;
         *latest = Some((credentials.clone(), Instant::now()));
         let pause = pause_after(&credentials);
         self.renewer.call_once(|| tasks::spawn_in_background(renew(Arc::downgrade(self), pause)));
         Ok(credentials)
+    }
+
+    async fn call(&self) -> Result<Credentials, Error> {
+        let called = within(CALLBACK_TIMEOUT, (self.callback)()).await;
+        called.ok_or_else(callback_is_silent)?.map_err(|error| {
+            Error::new(
+                ErrorKind::Authentication,
+                format_args!("the credentials callback failed: {error}"),
+            )
+        })
+    }
+
+    /// Notes how Redis has taken the newest credentials.
+    pub(crate) fn note_login<T>(&self, login: Result<T, Error>) -> Result<T, Error> {
+        match &login {
+            Ok(_) => *self.backoff.lock() = None,
+            Err(error) if error.kind() == ErrorKind::Authentication => self.back_off(error),
+            Err(_) => {}
+        }
+        login
+    }
+
+    fn back_off(&self, cause: &Error) {
+        let mut backoff = self.backoff.lock();
+        if backoff.as_ref().is_none_or(Backoff::is_over) {
+            let pause =
+                backoff.as_ref().map_or(FIRST_BACKOFF, |last| LONGEST_BACKOFF.min(2 * last.pause));
+            *backoff = Some(Backoff { since: Instant::now(), pause, cause: cause.clone() });
+        }
     }
 
     pub(crate) fn is_waiting_for_callback(&self) -> bool {
@@ -141,7 +189,7 @@ impl Authenticator {
             self.connections.lock().iter().filter_map(Weak::upgrade).collect();
         let results =
             join_all(connections.iter().map(|connection| connection.log_in(&credentials))).await;
-        results.into_iter().collect::<Result<(), _>>().map(|()| pause_after(&credentials))
+        self.note_login(results.into_iter().collect()).map(|()| pause_after(&credentials))
     }
 }
 

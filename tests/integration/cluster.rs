@@ -233,3 +233,62 @@ async fn connect_runs_the_script_on_every_primary() {
     }
     patient().connect(cluster.url()).await.unwrap().health().await.unwrap();
 }
+
+#[tokio::test]
+async fn planned_failover_under_load_refuses_nobody_and_counts_everybody() {
+    let mut cluster = Cluster::start().await;
+    cluster.add_replica(0).await;
+    let limiter =
+        on(&clock()).on_outage(OutagePolicy::refuse()).connect(cluster.url()).await.unwrap();
+    let (key, mut rounds) = (cluster.key_on(0), 0);
+    let rules = ["fixed-window", "token-bucket"].map(|it| holding(1_000_000, "hour", it));
+    for successor in [&cluster.nodes[3], &cluster.nodes[0]] {
+        eventually("a replica that has caught up", async || {
+            successor.run::<String>("INFO replication").contains("master_link_status:up")
+        })
+        .await;
+        successor.exec("CLUSTER FAILOVER");
+        let mut rounds_after = 0;
+        eventually("the failover", async || {
+            join_all(rules.iter().map(|rule| burst(&limiter, rule, &key, 10))).await;
+            rounds += 1;
+            rounds_after += u32::from(successor.run::<String>("INFO").contains("role:master"));
+            rounds_after > 20
+        })
+        .await;
+    }
+    for rule in &rules {
+        assert_eq!(left(&limiter, rule, &key).await, 1_000_000 - 10 * rounds);
+    }
+}
+
+#[tokio::test]
+async fn nodes_whose_endpoint_is_unknown_are_found_by_their_address() {
+    let cluster = Cluster::start().await;
+    let set = |node: &Redis, name, value| node.try_run::<()>(&["CONFIG", "SET", name, value]);
+    if cluster.nodes[0].run::<String>("INFO SERVER").contains("redis_version:6.") {
+        // Redis 6 has no such setting, and always gives an address.
+        return assert!(set(&cluster.nodes[0], "cluster-preferred-endpoint-type", "ip").is_err());
+    }
+    // The last node can be reached only at an address of its own.
+    set(&cluster.nodes[2], "bind", "127.0.0.2").unwrap();
+    let last = redis::Client::open(("127.0.0.2", cluster.nodes[2].port)).unwrap();
+    let mut last = last.get_connection().unwrap();
+    for setting in
+        [["cluster-announce-ip", "127.0.0.2"], ["cluster-preferred-endpoint-type", "hostname"]]
+    {
+        redis::cmd("CONFIG").arg("SET").arg(&setting).exec(&mut last).unwrap();
+    }
+    for node in &cluster.nodes[..2] {
+        set(node, "cluster-preferred-endpoint-type", "hostname").unwrap();
+        eventually("the new address", async || {
+            node.run::<String>("CLUSTER NODES").contains("127.0.0.2")
+        })
+        .await;
+    }
+    let limiter = on(&clock()).connect(cluster.url()).await.unwrap();
+    for caller in 0..30 {
+        assert_eq!(passing(&limiter, &rule("2/hour"), caller, 3).await, 2);
+    }
+    assert!(redis::cmd("DBSIZE").query::<u64>(&mut last).unwrap() > 1);
+}

@@ -15,10 +15,13 @@ use futures_util::{
     future::{BoxFuture, select_ok},
 };
 use parking_lot::RwLock;
-use redis::{ConnectionAddr, ConnectionInfo, ServerError, Value};
+use redis::{ConnectionAddr, ConnectionInfo, ServerError};
 use tokio::time::{Instant, sleep};
 
-use super::migration::{self, Whereabouts};
+use super::{
+    migration::{self, Whereabouts},
+    slots::{NAME_THE_NODES, Ranges, UNKNOWN_ENDPOINT, ranges},
+};
 use crate::{
     model::{Check, Error, ErrorKind, Key},
     store::redis::{
@@ -212,8 +215,20 @@ impl Cluster {
     fn target(&self, from: &Node, reason: &ServerError) -> Option<Arc<Node>> {
         let (_, endpoint) = reason.details()?.split_once(' ')?;
         let (host, port) = endpoint.rsplit_once(':')?;
-        let host = if is_unnamed(host) { from.name.rsplit_once(':')?.0 } else { host };
-        Some(self.node((host.trim_matches(['[', ']']).to_owned(), port.parse().ok()?)))
+        let port = port.parse().ok()?;
+        let host = match host {
+            "" => from.name.rsplit_once(':')?.0,
+            UNKNOWN_ENDPOINT => return self.only_other_node_on(port, from),
+            host => host,
+        };
+        Some(self.node((host.trim_matches(['[', ']']).to_owned(), port)))
+    }
+
+    fn only_other_node_on(&self, port: u16, from: &Node) -> Option<Arc<Node>> {
+        let map = self.map.read();
+        let mut nodes =
+            map.nodes.iter().filter(|(address, node)| address.1 == port && node.name != from.name);
+        nodes.next().filter(|_| nodes.next().is_none()).map(|(_, node)| node.clone())
     }
 
     /// Sends `job` wherever its keys are, while their hash slot migrates from the node `old`.
@@ -225,7 +240,7 @@ impl Cluster {
                     job.is_asking = true;
                     return new.submit(job, Instant::now());
                 }
-                None => errors::from_server(&reason),
+                None => errors::from_server(&reason).with_advice(NAME_THE_NODES),
             },
             Ok(Whereabouts::Split) if job.pending.len() > 1 => {
                 return self.decide_in_parts(job, |check| check.counter_hash);
@@ -254,6 +269,8 @@ impl Topology for Cluster {
             if let Some(owner) = self.map.write().owners.get_mut(usize::from(job_hash_slot(&job))) {
                 *owner = Some(new);
             }
+        }
+        if has_moved {
             tokio::spawn(self.clone().refresh());
         }
         tokio::spawn(async move {
@@ -291,9 +308,6 @@ impl Topology for Cluster {
     }
 }
 
-/// The first and last slot of a range, and its primary.
-type Ranges = Vec<(usize, usize, Address)>;
-
 async fn first_answer(
     asked: Vec<BoxFuture<'_, Result<Ranges, Error>>>,
     within: Duration,
@@ -303,33 +317,6 @@ async fn first_answer(
     }
     let answer = deadline::within(within, select_ok(asked)).await;
     answer.ok_or_else(|| errors::timed_out(within))?.map(|(ranges, _)| ranges)
-}
-
-async fn ranges(connection: Arc<Connection>, asked_host: &str) -> Result<Ranges, Error> {
-    let mut connection = connection.get().await?;
-    let reply = redis::cmd("CLUSTER").arg("SLOTS").query_async(&mut connection).await;
-    let reply: Vec<Vec<Value>> = reply.map_err(errors::from_client)?;
-    let range = |range: &Vec<Value>| {
-        let [Value::Int(first), Value::Int(last), Value::Array(primary), ..] = range.as_slice()
-        else {
-            return None;
-        };
-        let [host, Value::Int(port), ..] = primary.as_slice() else { return None };
-        let host =
-            redis::from_redis_value_ref::<String>(host).ok().filter(|host| !is_unnamed(host));
-        let address = (host.unwrap_or_else(|| asked_host.to_owned()), u16::try_from(*port).ok()?);
-        Some((usize::try_from(*first).ok()?, usize::try_from(*last).ok()?, address))
-    };
-    let ranges: Ranges = reply.iter().filter_map(range).collect();
-    if ranges.is_empty() {
-        return Err(errors::from_text("CLUSTERDOWN no node serves any slot"));
-    }
-    Ok(ranges)
-}
-
-/// A node that does not know its own name means the host that it was reached at.
-fn is_unnamed(host: &str) -> bool {
-    matches!(host, "" | "?")
 }
 
 fn address(seed: &ConnectionInfo) -> Address {

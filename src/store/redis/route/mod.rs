@@ -2,3 +2,4 @@
 
 pub(crate) mod cluster;
 mod migration;
+mod slots;

@@ -263,13 +263,24 @@ impl<'a> Exchange<'a> {
                 Ok(())
             }
             "NOSCRIPT" => self.keep(jobs, Ok(())),
+            _ if jobs.iter().all(|job| self.is_elsewhere(job, &error)) => {
+                jobs.into_iter().for_each(|job| self.divert(job, Detour::Elsewhere));
+                Ok(())
+            }
             _ => self.keep(jobs, Err(error)),
         }
     }
 
+    /// A primary that has become a replica names its successor only to a call that declares its keys.
+    /// To any other it says that it is read-only.
+    fn is_elsewhere(&self, job: &Job, error: &Error) -> bool {
+        (errors::is_elsewhere(error) && !job.is_asking)
+            || (errors::is_read_only(error) && self.declared(job) == Declared::None)
+    }
+
     fn take_failed_step(&mut self, mut job: Job, error: Error) {
         job.may_have_run = errors::may_have_run(&error);
-        if errors::is_elsewhere(&error) && !job.is_asking {
+        if self.is_elsewhere(&job, &error) {
             return self.divert(job, Detour::Elsewhere);
         }
         job.fail(&error, self.now);

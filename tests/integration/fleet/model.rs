@@ -27,6 +27,8 @@ pub(super) struct Charge {
     /// What its own instance must count in an outage.
     pub(super) known: u64,
     pub(super) delivery: Delivery,
+    /// Redis could not be told of it when it was made.
+    pub(super) is_late: bool,
 }
 
 #[derive(Debug)]

@@ -175,8 +175,17 @@ impl Fleet<'_> {
                 if spec.algorithm == Concurrency && delivery == Delivery::Held { 0 } else { cost };
             let least = if was_in_flight { 0 } else { most };
             let known = if is_counted { least } else { 0 };
-            let charge =
-                Charge { instance: at, counter, at: self.now, cost, least, most, known, delivery };
+            let charge = Charge {
+                instance: at,
+                counter,
+                at: self.now,
+                cost,
+                least,
+                most,
+                known,
+                delivery,
+                is_late: delivery != Delivery::Arrived,
+            };
             charges.extend(is_counted.then_some(self.model.charges.len()));
             self.add(charge);
 
@@ -252,6 +261,7 @@ impl Fleet<'_> {
                 most,
                 known,
                 delivery,
+                is_late: delivery != Delivery::Arrived,
             });
         }
         let (charge, refund) = (&mut self.model.charges[index], cost - real);
@@ -259,7 +269,10 @@ impl Fleet<'_> {
         charge.known = charge.known.saturating_sub(refund);
         // A check that was in flight may never be refunded, nor a place inside a queue.
         if least == most && spec.algorithm != LeakyBucket {
-            charge.most = charge.least;
+            // A bucket's late charge is rounded up, and its refund leaves that fraction of a unit.
+            let is_rounded =
+                spec.algorithm == TokenBucket && charge.is_late && charge.at < self.now;
+            charge.most = most.min(charge.least + u64::from(is_rounded));
         }
         self.lockouts[counter.rule][counter.caller].may_be_lifted = true;
         self.members[at].refunding.push(counter);

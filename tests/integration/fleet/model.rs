@@ -27,8 +27,8 @@ pub(super) struct Charge {
     /// What its own instance must count in an outage.
     pub(super) known: u64,
     pub(super) delivery: Delivery,
-    /// Redis could not be told of it when it was made.
-    pub(super) is_late: bool,
+    /// In a bucket, its refund may leave a fraction of a unit, since it came late or the count changed.
+    pub(super) may_round: bool,
 }
 
 #[derive(Debug)]

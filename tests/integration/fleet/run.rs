@@ -98,6 +98,8 @@ impl Fleet<'_> {
             Step::Resize { rule, .. } if self.rules[rule].is_leased => {}
             Step::Resize { rule, count } => {
                 self.rules[rule].count = count;
+                let earlier = self.model.charges.iter_mut().filter(|it| it.counter.rule == rule);
+                earlier.for_each(|charge| charge.may_round = true);
                 self.lowest_counts[rule] = self.lowest_counts[rule].min(count);
             }
             Step::Audit => return self.audit().await,
@@ -184,7 +186,7 @@ impl Fleet<'_> {
                 most,
                 known,
                 delivery,
-                is_late: delivery != Delivery::Arrived,
+                may_round: delivery != Delivery::Arrived,
             };
             charges.extend(is_counted.then_some(self.model.charges.len()));
             self.add(charge);
@@ -261,7 +263,7 @@ impl Fleet<'_> {
                 most,
                 known,
                 delivery,
-                is_late: delivery != Delivery::Arrived,
+                may_round: delivery != Delivery::Arrived,
             });
         }
         let (charge, refund) = (&mut self.model.charges[index], cost - real);
@@ -269,9 +271,8 @@ impl Fleet<'_> {
         charge.known = charge.known.saturating_sub(refund);
         // A check that was in flight may never be refunded, nor a place inside a queue.
         if least == most && spec.algorithm != LeakyBucket {
-            // A bucket's late charge is rounded up, and its refund leaves that fraction of a unit.
             let is_rounded =
-                spec.algorithm == TokenBucket && charge.is_late && charge.at < self.now;
+                spec.algorithm == TokenBucket && charge.may_round && charge.at < self.now;
             charge.most = most.min(charge.least + u64::from(is_rounded));
         }
         self.lockouts[counter.rule][counter.caller].may_be_lifted = true;

@@ -1,5 +1,6 @@
 //! Where counts live: one interface, with Redis and memory behind it.
 
+mod flow;
 mod judge;
 pub(crate) mod ledger;
 pub(crate) mod memory;

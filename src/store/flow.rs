@@ -1,0 +1,327 @@
+//! How much to send to a server: what it answers without building up a queue of its own.
+//!
+//! The fastest reply is the *quiet* round trip. Any time above it was spent queueing. The *target*
+//! allows a little of that, which keeps the server busy. If the target is half of what a reply took,
+//! then half of the work that was in flight would have met it, and that is the next limit.
+//!
+//! Work is counted in weight, where one check of a fixed window weighs 1.
+
+use std::time::Duration;
+
+/// The target lies this fraction of the way from the quiet round trip to the deadline.
+const QUEUEING_SHARE: u32 = 4;
+/// Queueing for less than this fraction of the deadline means that the server has capacity to spare.
+pub(crate) const CALM_SHARE: u32 = 32;
+/// So much is always sent, so that replies keep coming.
+const MIN_LIMIT: usize = 4;
+/// While replies show no queue, a burst of this size leaves at once, and more to a distant server.
+/// Even a slow server answers that much from each of many instances within the deadline.
+const BURST: usize = 192;
+/// A delay that appears at no more than this load is not of this instance's making.
+const LIGHT_LOAD: usize = 64;
+const MAX_LIMIT: usize = 32_768;
+
+pub(crate) struct Flow {
+    deadline: Duration,
+    /// `None` until the first reply.
+    quiet: Option<Duration>,
+    latest: Duration,
+    limit: usize,
+    /// The weight of the calls that have no reply yet, and their number.
+    in_flight: usize,
+    calls: usize,
+    /// How long the last replies have taken together, if all were late though the limit was at its least.
+    late_at_min: Duration,
+    /// After `quiet` has been raised: its old value, and for how long it can still be put back.
+    on_trial: Option<(Duration, Duration)>,
+}
+
+/// A call in flight. It must end in [`Flow::finish`].
+#[derive(Clone, Copy)]
+pub(crate) struct Call {
+    weight: usize,
+    /// The weight that was in flight once it had left.
+    load: usize,
+}
+
+/// The load that would have been answered in `target`, given that `load` took `round_trip`.
+/// It is at most twice as much, since that has not been tried.
+pub(crate) fn fitting(load: usize, round_trip: Duration, target: Duration) -> usize {
+    scale(load, target, round_trip).min(2 * load)
+}
+
+fn scale(load: usize, times: Duration, over: Duration) -> usize {
+    (load as f64 * times.as_secs_f64() / over.as_secs_f64().max(f64::MIN_POSITIVE)) as usize
+}
+
+impl Flow {
+    pub(crate) fn new(deadline: Duration) -> Self {
+        let (latest, late_at_min) = (Duration::ZERO, Duration::ZERO);
+        Self {
+            deadline,
+            quiet: None,
+            latest,
+            limit: BURST,
+            in_flight: 0,
+            calls: 0,
+            late_at_min,
+            on_trial: None,
+        }
+    }
+
+    pub(crate) fn limit(&self) -> usize {
+        self.limit
+    }
+
+    pub(crate) fn in_flight(&self) -> usize {
+        self.in_flight
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.calls == 0
+    }
+
+    /// How much more may leave now.
+    pub(crate) fn room(&self) -> usize {
+        self.limit.saturating_sub(self.in_flight)
+    }
+
+    pub(crate) fn quiet(&self) -> Option<Duration> {
+        self.quiet
+    }
+
+    pub(crate) fn target(&self) -> Duration {
+        let quiet = self.quiet.unwrap_or_default();
+        quiet + self.deadline.saturating_sub(quiet) / QUEUEING_SHARE
+    }
+
+    /// Whether what is taken for distance may yet turn out to be a queue.
+    pub(crate) fn is_unsure(&self) -> bool {
+        self.on_trial.is_some()
+    }
+
+    /// The room at which a call should leave when there is more to send than fits. Filling each small
+    /// gap would keep the calls small, and the server slow. Only a distant one needs calls to overlap.
+    pub(crate) fn room_for_a_call(&self) -> usize {
+        let on_the_way = scale(self.limit, self.quiet.unwrap_or_default(), self.target());
+        self.limit - on_the_way.min(self.limit / 2)
+    }
+
+    pub(crate) fn latest(&self) -> Duration {
+        self.latest
+    }
+
+    /// How long the latest call spent queueing.
+    pub(crate) fn queueing(&self) -> Duration {
+        self.latest.saturating_sub(self.quiet.unwrap_or_default())
+    }
+
+    /// Whether the latest call met no queue to speak of.
+    pub(crate) fn is_calm(&self) -> bool {
+        self.queueing() < self.deadline / CALM_SHARE
+    }
+
+    /// Whether the latest call used over half of the queueing that the target allows.
+    pub(crate) fn is_strained(&self) -> bool {
+        self.queueing() > self.target().saturating_sub(self.latest)
+    }
+
+    /// Whether, on average, one of the calls in flight is waiting in the server's queue.
+    pub(crate) fn has_call_queueing(&self) -> bool {
+        self.queueing().as_nanos() * self.calls as u128 > self.latest.as_nanos()
+    }
+
+    /// How long a check with `time_left` may wait for room: half of what its reply will not need.
+    pub(crate) fn patience(&self, time_left: Duration) -> Duration {
+        time_left.saturating_sub(self.latest.min(self.target())) / 2
+    }
+
+    pub(crate) fn start(&mut self, weight: usize) -> Call {
+        (self.in_flight, self.calls) = (self.in_flight + weight, self.calls + 1);
+        Call { weight, load: self.in_flight }
+    }
+
+    /// `round_trip` is `None` if the call got no reply.
+    pub(crate) fn finish(&mut self, call: Call, round_trip: Option<Duration>) {
+        (self.in_flight, self.calls) = (self.in_flight - call.weight, self.calls - 1);
+        let Some(round_trip) = round_trip else { return };
+        self.review_distance(call, round_trip);
+        self.has_seen(round_trip);
+        self.latest = round_trip;
+
+        let (quiet, target) = (self.quiet.unwrap_or_default(), self.target());
+        // The small step up lets instances that share a server end up with equal parts of it.
+        let step = if round_trip <= target { MIN_LIMIT } else { 0 };
+        let steady = fitting(call.load, round_trip, target) + step;
+        // A light load says little of what the server can take, so a burst is judged by the queueing
+        // alone. That room comes back slowly, or a fleet would all burst when a queue has drained.
+        let burst = scale(call.load.max(MIN_LIMIT), target - quiet, self.queueing());
+        let burst =
+            burst.min(scale(BURST, target, self.deadline / QUEUEING_SHARE)).min(self.limit + step);
+        self.limit = steady.max(burst).clamp(MIN_LIMIT, MAX_LIMIT);
+    }
+
+    /// Takes in a round trip that was measured apart from this flow's calls.
+    pub(crate) fn has_seen(&mut self, round_trip: Duration) {
+        self.quiet = Some(round_trip.min(self.quiet.unwrap_or(self.deadline * 7 / 8)));
+    }
+
+    /// Starts again from a low limit, since the server may have gone silent under too much work.
+    pub(crate) fn back_off(&mut self) {
+        self.limit = self.limit.min(LIGHT_LOAD / 2);
+    }
+
+    /// A late reply can mean a longer way, as after a failover, and not a queue. A queue builds up
+    /// step by step, and shrinks when less is sent. So if the delay comes at once, or stays at the
+    /// least load, it is taken for distance. A sudden delay that then goes on growing was a queue after all.
+    fn review_distance(&mut self, call: Call, round_trip: Duration) {
+        let is_late = round_trip > self.target();
+        // Calls that overlap share their time.
+        let elapsed = round_trip / (self.calls as u32 + 1);
+        if let Some((old_quiet, trial)) = self.on_trial.take() {
+            if is_late {
+                self.quiet = self.quiet.min(Some(old_quiet));
+            } else {
+                self.on_trial = trial.checked_sub(elapsed).map(|trial| (old_quiet, trial));
+            }
+            return;
+        }
+        let is_at_min = is_late && self.limit <= 2 * MIN_LIMIT;
+        self.late_at_min = if is_at_min { self.late_at_min + elapsed } else { Duration::ZERO };
+        let was_at_ease = self.is_calm() && call.load <= LIGHT_LOAD && self.limit >= BURST;
+        let is_sudden = is_late && was_at_ease;
+        if let Some(quiet) =
+            self.quiet.filter(|_| is_sudden || self.late_at_min > 2 * self.deadline)
+        {
+            self.on_trial = is_sudden.then_some((quiet, 8 * self.deadline));
+            self.late_at_min = Duration::ZERO;
+            // At this distance, the target is three quarters of the deadline.
+            self.quiet = Some(quiet.max(self.deadline * 2 / 3));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use super::*;
+
+    const DEADLINE: Duration = Duration::from_millis(250);
+
+    fn ms(millis: u64) -> Duration {
+        Duration::from_millis(millis)
+    }
+
+    /// Flows that each send as much as they may to a server that does one call after another.
+    struct Simulation {
+        flows: Vec<Flow>,
+        now: Duration,
+        busy_until: Duration,
+        /// Each call's flow, and the times at which it left and its reply comes.
+        calls: VecDeque<(usize, Call, Duration, Duration)>,
+    }
+
+    impl Simulation {
+        /// Each flow has had a reply from the idle server.
+        fn new(flows: usize, distance: Duration) -> Self {
+            let flows = (0..flows).map(|_| after(&[(1, distance)])).collect();
+            Self { flows, now: Duration::ZERO, busy_until: Duration::ZERO, calls: VecDeque::new() }
+        }
+
+        /// The weight that each flow has had answered in the last five of ten seconds, and the slowest
+        /// reply of that time.
+        fn run(&mut self, per_second: u32, distance: Duration) -> (Vec<usize>, Duration) {
+            let (mut answered, mut slowest) = (vec![0; self.flows.len()], Duration::ZERO);
+            let (from, until) = (self.now + ms(5_000), self.now + ms(10_000));
+            while self.now < until {
+                for (index, flow) in self.flows.iter_mut().enumerate() {
+                    while flow.room() >= flow.room_for_a_call().min(32) {
+                        let call = flow.start(flow.room().min(32));
+                        let work = ms(1_000) * call.weight as u32 / per_second;
+                        self.busy_until = self.busy_until.max(self.now) + work;
+                        self.calls.push_back((index, call, self.now, self.busy_until + distance));
+                    }
+                }
+                let (index, call, sent, replied) = self.calls.pop_front().unwrap();
+                self.now = self.now.max(replied);
+                self.flows[index].finish(call, Some(self.now - sent));
+                if self.now > from {
+                    answered[index] += call.weight;
+                    slowest = slowest.max(self.now - sent);
+                }
+            }
+            (answered, slowest)
+        }
+    }
+
+    /// A flow whose calls, of these weights, took these times.
+    fn after(calls: &[(usize, Duration)]) -> Flow {
+        let mut flow = Flow::new(DEADLINE);
+        for (weight, round_trip) in calls {
+            let call = flow.start(*weight);
+            flow.finish(call, Some(*round_trip));
+        }
+        flow
+    }
+
+    #[test]
+    fn reply_at_twice_the_target_halves_the_limit() {
+        let flow = after(&[(1, ms(10)), (400, ms(140))]);
+        assert_eq!((flow.target(), flow.limit()), (ms(70), 200));
+    }
+
+    #[test]
+    fn quick_replies_leave_room_for_a_burst_or_twice_the_load() {
+        assert_eq!(after(&[(1, ms(0)); 200]).limit(), BURST);
+        assert_eq!(after(&[(1, ms(150)); 200]).limit(), BURST * 175 * 2 / 125);
+        assert_eq!(after(&[(1, ms(1)), (1_000, ms(2))]).limit(), 2_000 + MIN_LIMIT);
+    }
+
+    #[test]
+    fn flood_keeps_the_server_busy_and_replies_well_inside_the_deadline() {
+        for (flows, per_second, distance) in
+            [(1, 2_000, 1), (3, 80_000, 1), (20, 10_000, 1), (20, 400_000, 5), (3, 10_000, 150)]
+        {
+            let (answered, slowest) =
+                Simulation::new(flows, ms(distance)).run(per_second, ms(distance));
+            let (total, case) = (answered.iter().sum::<usize>(), (flows, per_second, distance));
+            assert!(total >= 5 * per_second as usize * 95 / 100, "{case:?}: {total}");
+            assert!(slowest < DEADLINE * 7 / 8, "{case:?}: {slowest:?}");
+            assert!(answered.iter().all(|own| *own > total / flows / 4), "{case:?}: {answered:?}");
+        }
+    }
+
+    #[test]
+    fn flood_from_one_instance_keeps_replies_near_the_target() {
+        let (_, slowest) = Simulation::new(1, ms(1)).run(80_000, ms(1));
+        assert!(slowest < ms(70), "{slowest:?}");
+    }
+
+    #[test]
+    fn sudden_delay_at_light_load_is_taken_as_distance_until_a_quick_reply_comes() {
+        let moved = after(&[(1, ms(1)), (1, ms(150))]);
+        assert!(moved.quiet() == Some(ms(150)) && moved.limit() > BURST);
+        assert_eq!(after(&[(1, ms(1)), (1, ms(150)), (1, ms(2))]).quiet(), Some(ms(2)));
+    }
+
+    #[test]
+    fn delay_that_goes_on_growing_is_a_queue_after_all() {
+        assert_eq!(after(&[(1, ms(1)), (1, ms(80)), (90, ms(160))]).quiet(), Some(ms(1)));
+    }
+
+    #[test]
+    fn delay_that_sending_less_does_not_cure_is_taken_as_distance() {
+        let mut simulation = Simulation::new(1, ms(1));
+        simulation.run(10_000, ms(1));
+        simulation.run(10_000, ms(150));
+        let (answered, _) = simulation.run(10_000, ms(150));
+        assert!(answered[0] > 45_000, "{answered:?}");
+    }
+
+    #[test]
+    fn fresh_check_may_wait_even_after_a_reply_past_the_deadline() {
+        let flow = after(&[(1, ms(900)), (1, ms(900))]);
+        assert!(flow.patience(DEADLINE) > Duration::ZERO && flow.limit() >= MIN_LIMIT);
+    }
+}

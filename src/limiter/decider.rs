@@ -22,9 +22,9 @@ use crate::{
     clock::Clock,
     model::{Check, Decision, Error, Outcome, PendingDecision, Progress, Source},
     store::{
-        Action, Answer, CounterStore, Failure, Reply,
+        Action, Answer, CounterStore, Failure, QueuedAnswer, Reply,
         ledger::Ledger,
-        redis::{is_foreign_value, is_out_of_order},
+        redis::{is_foreign_value, is_out_of_order, overloaded},
     },
     tasks, telemetry,
 };
@@ -101,14 +101,14 @@ impl Decider {
 
     /// Submits an action after whatever Redis has still to be told of its counters.
     fn submit(&self, now: Instant, action: Action, pending: PendingDecision) -> Reply {
-        if let Some(ledger) = &self.ledger {
-            pending.checks().for_each(|check| ledger.send_before(check));
+        if self.ledger.as_ref().is_some_and(|ledger| !ledger.send_before(action, &pending)) {
+            return Reply::Ready(Some(Err(Failure::new(overloaded(), pending))));
         }
         self.store.submit_at(now, action, pending)
     }
 
     pub(super) fn conclude(self: &Arc<Self>, action: Action, answer: Answer) -> Decision {
-        let Failure { error, mut pending } = match answer {
+        let Failure { error, mut pending, late } = match answer {
             Ok(pending) => return pending.decide(Source::Store, None),
             Err(failure) => failure,
         };
@@ -137,7 +137,29 @@ impl Decider {
                 }
             }
         }
+        for answer in late {
+            tasks::spawn(self.clone().reconcile(answer, pending.clone()));
+        }
         pending.decide(source, Some(error))
+    }
+
+    /// Redis may still answer a charge that has timed out. Its count is then brought in line with what
+    /// the outage policy has `decided`.
+    async fn reconcile(self: Arc<Self>, late: QueuedAnswer, decided: PendingDecision) {
+        let is_admitted = self.outage_source != Source::OutageRefuse
+            && !decided.outcomes().iter().any(Outcome::denies);
+        let answered = late.await.0.unwrap_or_else(|failure| failure.pending);
+        for in_redis in answered.outcomes().iter().filter(|it| it.progress != Progress::MayHaveRun)
+        {
+            let is_same = |it: &&Outcome| it.check.counter_hash == in_redis.check.counter_hash;
+            match (in_redis.receipt, decided.outcomes().iter().find(is_same), &self.ledger) {
+                (Some(receipt), ..) if !is_admitted => {
+                    drop(self.adjust(Action::Refund(receipt), in_redis.undecided()));
+                }
+                (None, Some(local), Some(ledger)) if !local.check.takes_slot() => ledger.owe(local),
+                _ => {}
+            }
+        }
     }
 
     /// Serves a lone check of a leased rule from memory if it can, and keeps its lease stocked.

@@ -32,7 +32,7 @@ pub(crate) fn judge(
     readings: &mut [Option<Reading>],
     moment: Moment,
 ) {
-    let passes = |reading: &Reading| reading.limit.is_shadow || reading.wait(moment) == Wait::None;
+    let passes = |reading: &Reading| reading.passes(moment);
     let is_charged = action == Action::Charge && readings.iter().flatten().all(passes);
     let outcomes = pending.outcomes_mut();
     for (index, reading) in readings.iter_mut().enumerate().rev() {
@@ -44,6 +44,10 @@ pub(crate) fn judge(
 }
 
 impl Reading {
+    pub(crate) fn passes(&self, moment: Moment) -> bool {
+        self.limit.is_shadow || self.wait(moment) == Wait::None
+    }
+
     /// Whether it makes a check wait longer than `other` does, or else has less room.
     pub(crate) fn is_tighter_than(&self, other: &Self, moment: Moment) -> bool {
         let tightness = |it: &Self| {

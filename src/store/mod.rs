@@ -81,16 +81,22 @@ pub(crate) type Answer = Result<PendingDecision, Failure>;
 pub(crate) struct Failure {
     pub(crate) error: Error,
     pub(crate) pending: PendingDecision,
+    /// For charges that timed out in flight: Redis's answers, which may still come.
+    pub(crate) late: Vec<QueuedAnswer>,
 }
 
 impl Failure {
+    pub(crate) fn new(error: Error, pending: PendingDecision) -> Self {
+        Self { error, pending, late: Vec::new() }
+    }
+
     /// For checks that were on their way in a task that was lost.
     pub(crate) fn unknown(error: Error, mut pending: PendingDecision) -> Self {
         pending
             .outcomes_mut()
             .iter_mut()
             .for_each(|outcome| outcome.progress = Progress::MayHaveRun);
-        Self { error, pending }
+        Self::new(error, pending)
     }
 }
 
@@ -103,9 +109,7 @@ impl Future for QueuedAnswer {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         // Every job answers, at the latest when it is dropped.
-        let lost = |_| {
-            (Err(Failure { error: runtime_ended(), pending: Default::default() }), Duration::ZERO)
-        };
+        let lost = |_| (Err(Failure::new(runtime_ended(), Default::default())), Duration::ZERO);
         Pin::new(&mut self.0).poll(cx).map(|answer| answer.unwrap_or_else(lost))
     }
 }

@@ -153,7 +153,7 @@ fn limiter_outlives_the_runtime_that_first_used_it() {
 }
 
 #[tokio::test]
-async fn pool_spreads_light_load_over_spare_connections_but_keeps_each_counters_order() {
+async fn pool_spreads_light_load_over_spare_connections_but_keeps_a_reset_in_its_place() {
     let redis = Redis::start();
     let proxy = Proxy::to(redis.port).await;
     let pool =
@@ -162,21 +162,24 @@ async fn pool_spreads_light_load_over_spare_connections_but_keeps_each_counters_
     let mut random = fastrand::Rng::with_seed(1);
     let mut used = [0; 6];
     for _ in 0..300 {
-        let mut checks = Vec::new();
+        let mut started = Vec::new();
         for _ in 0..random.usize(1..40) {
             let callers = [random.usize(..3), random.usize(3..6)];
-            let callers = &callers[..random.usize(1..=2)];
-            let mut check = Box::pin(
-                limiter
-                    .check_all(callers.iter().map(|id| Check::new(&rule, *id)).collect::<Vec<_>>()),
-            );
-            assert!((&mut check).now_or_never().is_none());
-            callers.iter().for_each(|id| used[*id] += 1);
-            checks.push((check, used[callers[0]]));
+            let mut operation = if random.u8(..5) == 0 {
+                used[callers[0]] = 0;
+                limiter.reset(&rule, callers[0]).boxed()
+            } else {
+                callers.iter().for_each(|id| used[*id] += 1);
+                let checks = limiter.check_all(callers.map(|id| Check::new(&rule, id)));
+                checks.map(|decision| decision.map(drop)).boxed()
+            };
+            assert!((&mut operation).now_or_never().is_none());
+            started.push(operation);
             tokio::task::yield_now().await;
         }
-        for (check, used) in checks {
-            assert_eq!(check.await.unwrap().outcomes()[0].remaining(), 1_000_000 - used);
+        assert!(join_all(started).await.iter().all(Result::is_ok));
+        for (caller, used) in used.iter().enumerate() {
+            assert_eq!(left(&limiter, &rule, caller).await, 1_000_000 - used);
         }
     }
     assert!((3..=9).contains(&redis.info("connected_clients:")));

@@ -92,6 +92,11 @@ impl Adjustment {
         self.update_expiry(now);
     }
 
+    pub(super) fn is_charge(&self) -> bool {
+        matches!(self.change, Change::Debit { lock, .. } if lock.end() == 0)
+            && !self.check.takes_slot()
+    }
+
     /// The adjustments of a concurrency limit are safe to repeat, in any order.
     pub(super) fn note_is_needed(&self) -> bool {
         !self.check.takes_slot()

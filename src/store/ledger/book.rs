@@ -8,10 +8,11 @@ use smallvec::SmallVec;
 use super::{
     account::{Account, Report},
     accounts::Accounts,
+    adjustment::Adjustment,
 };
 use crate::{
     clock::Clock,
-    model::{CountedIn, Outcome, PendingDecision, Progress},
+    model::{Algorithm, CountedIn, Outcome, PendingDecision, Progress},
     store::{
         Action,
         judge::{Reading, Readings, judge},
@@ -150,6 +151,17 @@ impl Book {
         self.with_account(target, |accounts, now| self.book(accounts, action, target, now))
     }
 
+    /// Books a charge that has been counted here alone, unless its window has ended.
+    pub(super) fn owe(&self, charged: &Outcome) {
+        let (check, Some(receipt)) = (&charged.check, charged.receipt) else { return };
+        self.with_account(charged, |accounts, now| {
+            let is_fixed = check.rule.quota().algorithm() == Algorithm::FixedWindow;
+            if !is_fixed || check.window_at(receipt.at) == check.window_at(now) {
+                self.book(accounts, Action::Debit, &charged.undecided(), now);
+            }
+        });
+    }
+
     /// Changes this instance's own counters only. A reset also cancels what it would erase in Redis.
     pub(super) fn adjust_locally(&self, action: Action, target: &Outcome) {
         self.with_account(target, |accounts, now| {
@@ -251,6 +263,18 @@ impl Book {
 
     pub(super) fn is_owing(&self, hash: u64) -> bool {
         self.shard(hash).outbox(hash).is_some()
+    }
+
+    /// Whether the outbox holds no refund, lockout, block or slot.
+    pub(super) fn owes_only_charges(&self, hash: u64) -> bool {
+        self.shard(hash).outbox(hash).is_some_and(|outbox| outbox.iter().all(Adjustment::is_charge))
+    }
+
+    /// Whether the check of `target` fits the whole quota, as far as this instance knows.
+    pub(super) fn has_room_for(&self, target: &Outcome) -> bool {
+        let mut accounts = self.shard(target.check.counter_hash);
+        let moment = self.moment();
+        open(&mut accounts, target).read(target, moment.now).passes(moment)
     }
 
     /// The accounts with something in their outbox. Only one shard is locked at a time.

@@ -27,7 +27,7 @@ use self::{
     outbox::Sending,
 };
 pub(crate) use self::{account::Report, outbox::Note};
-use super::{Action, Reply};
+use super::{Action, Reply, flow::fitting};
 use crate::{
     clock::Clock,
     model::{Check, CountedIn, Error, ErrorKind, Outcome, PendingDecision},
@@ -36,8 +36,9 @@ use crate::{
 
 const ROUND_PAUSE: Duration = Duration::from_millis(100);
 const FLUSH_PAUSE: Duration = Duration::from_millis(10);
-/// Leaves most of the store's queue to checks.
-const ACCOUNTS_PER_ROUND: usize = 1_024;
+/// How many accounts are sent at once, at first and at most.
+const MIN_ACCOUNTS: usize = 4;
+const MAX_ACCOUNTS: usize = 1_024;
 const SENDING_LOCKS: usize = 64;
 
 /// The way to Redis.
@@ -45,8 +46,19 @@ pub(crate) trait Transport: Send + Sync {
     /// Starts to send an adjustment. Whoever learns how it went ends the ticket.
     fn send(&self, action: Action, target: Outcome, ticket: Ticket) -> Reply;
 
-    /// Whether an action on the counter of `check` would fail at once.
-    fn is_down(&self, check: &Check) -> bool;
+    /// How the server that holds the counter of `check` is doing.
+    fn condition(&self, check: &Check) -> Condition;
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Condition {
+    Down,
+    /// It has just had to shed checks.
+    Overloaded,
+    /// While its replies take no longer than this, it has capacity to spare.
+    Up {
+        spare_round_trip: Duration,
+    },
 }
 
 pub(crate) struct Ledger {
@@ -140,10 +152,17 @@ impl Ledger {
             Booked::Added(_) | Booked::Merged => None,
             Booked::Dropped => return Err(Error::new(ErrorKind::Overloaded, NO_ROOM)),
         };
-        let reply = self.send_outbox(hash, fresh);
+        let reply =
+            if self.is_put_off(&target.check) { None } else { self.send_outbox(hash, fresh) };
         drop(in_order);
         self.keep_sending();
         Ok(reply)
+    }
+
+    /// Keeps a local charge that was in doubt, now that Redis is known not to have made it.
+    pub(crate) fn owe(self: &Arc<Self>, charged: &Outcome) {
+        self.book.owe(charged);
+        self.keep_sending();
     }
 
     /// Changes only what local limiting decides on.
@@ -151,11 +170,36 @@ impl Ledger {
         self.book.adjust_locally(action, target);
     }
 
-    /// Queues what is unsent for the counter of `check`, so that Redis hears of it first.
-    pub(crate) fn send_before(self: &Arc<Self>, check: &Check) {
-        if self.book.unsent() > 0 && self.book.is_owing(check.counter_hash) {
-            self.send_if_up(check);
+    /// Queues what is unsent for the counters of `asked`, so that Redis hears of it first.
+    ///
+    /// Returns `false` if some of it is [put off](Self::is_put_off), and denies what Redis would allow.
+    pub(crate) fn send_before(self: &Arc<Self>, action: Action, asked: &PendingDecision) -> bool {
+        if self.book.unsent() == 0 {
+            return true;
         }
+        let mut may_ask = true;
+        for outcome in
+            asked.outcomes().iter().filter(|it| self.book.is_owing(it.check.counter_hash))
+        {
+            if action == Action::Charge && self.is_put_off(&outcome.check) {
+                may_ask &= self.book.has_room_for(outcome);
+            } else {
+                self.send_if_up(&outcome.check);
+            }
+        }
+        may_ask
+    }
+
+    /// In an overload, sending a local charge would cost Redis several checks. So an outbox that holds
+    /// nothing else waits, and this instance holds the caller to it meanwhile.
+    fn is_put_off(&self, check: &Check) -> bool {
+        self.book.keeps_reports
+            && self.condition(check) == Condition::Overloaded
+            && self.book.owes_only_charges(check.counter_hash)
+    }
+
+    fn condition(&self, check: &Check) -> Condition {
+        self.transport.upgrade().map_or(Condition::Down, |transport| transport.condition(check))
     }
 
     /// Sends the outbox of `check` again, after one of its adjustments has overtaken another.
@@ -201,26 +245,41 @@ impl Ledger {
         }
     }
 
-    /// Sends some outboxes, and waits for the replies. Returns whether Redis confirmed any.
+    /// Sends every outbox, only so many at a time that Redis keeps capacity to spare. Returns whether
+    /// it confirmed any.
     async fn run_round(self: &Arc<Self>) -> bool {
-        let instant = Instant::now();
-        let send = |hash| {
-            let check = self.book.change(hash, |account, now| {
-                let outbox = account.outbox_mut()?;
-                let in_doubt = outbox.tidy(now, instant);
-                self.book
-                    .count_dropped(in_doubt, "its reply was lost, and Redis stayed away too long");
-                outbox.first_waiting().cloned()
-            });
-            self.send_if_up(&check?)
-        };
-        let replies: Vec<Reply> =
-            self.book.owing().filter_map(send).take(ACCOUNTS_PER_ROUND).collect();
-        join_all(replies).await.iter().any(Result::is_ok)
+        let (mut owing, mut size, mut has_progressed) = (self.book.owing(), MIN_ACCOUNTS, false);
+        loop {
+            let (started, mut target) = (Instant::now(), Duration::ZERO);
+            let send = |hash| {
+                let check = self.tidy(hash, started).filter(|check| !self.is_put_off(check))?;
+                if let Condition::Up { spare_round_trip } = self.condition(&check) {
+                    target = target.max(spare_round_trip);
+                }
+                self.send_if_up(&check)
+            };
+            let replies: Vec<Reply> = owing.by_ref().filter_map(send).take(size).collect();
+            if replies.is_empty() {
+                return has_progressed;
+            }
+            has_progressed |= join_all(replies).await.iter().any(Result::is_ok);
+            size = (fitting(size, started.elapsed(), target) + 1).clamp(MIN_ACCOUNTS, MAX_ACCOUNTS);
+            telemetry::report_unsent();
+        }
+    }
+
+    /// Removes what need not or cannot be sent any more, and gives the check of what is to go next.
+    fn tidy(&self, hash: u64, instant: Instant) -> Option<Check> {
+        self.book.change(hash, |account, now| {
+            let outbox = account.outbox_mut()?;
+            let in_doubt = outbox.tidy(now, instant);
+            self.book.count_dropped(in_doubt, "its reply was lost, and Redis stayed away too long");
+            outbox.first_waiting().cloned()
+        })
     }
 
     fn send_if_up(self: &Arc<Self>, check: &Check) -> Option<Reply> {
-        if self.transport.upgrade()?.is_down(check) {
+        if self.condition(check) == Condition::Down {
             return None;
         }
         let _in_order = self.sending_lock(check.counter_hash).lock();

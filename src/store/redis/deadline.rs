@@ -39,6 +39,10 @@ impl RunningClock {
         self.time_at_last_beat + (now - self.last_beat).min(self.interval + TIMER_SLACK)
     }
 
+    pub(crate) fn last_time(&self) -> Duration {
+        self.time_at_last_beat
+    }
+
     pub(crate) fn beat(&mut self, now: Instant) -> Duration {
         (self.time_at_last_beat, self.last_beat) = (self.time_at(now), now.max(self.last_beat));
         self.time_at_last_beat

@@ -172,6 +172,16 @@ pub(crate) fn timed_out(timeout: Duration) -> Error {
     Error::new(ErrorKind::Timeout, format_args!("Redis did not answer within {timeout:?}"))
 }
 
+pub(crate) fn too_slow(timeout: Duration) -> Error {
+    let message = format!("Redis is answering, but took longer than {timeout:?} over this check");
+    Error::new(ErrorKind::Timeout, message)
+}
+
+pub(crate) fn overloaded() -> Error {
+    let message = "Redis is overloaded: it is answering, but cannot take this many checks";
+    Error::new(ErrorKind::Overloaded, message)
+}
+
 /// The error for a redirection that nothing will follow.
 pub(crate) fn not_a_cluster() -> Error {
     Error::new(

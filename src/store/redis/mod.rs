@@ -26,7 +26,7 @@ pub(crate) use self::connect::{
     settings::{GRACE_MS, Settings},
     url::Tls,
 };
-pub(crate) use self::errors::{is_foreign_value, is_out_of_order};
+pub(crate) use self::errors::{is_foreign_value, is_out_of_order, overloaded};
 use self::{
     connect::{connector::Connector, sentinel::Sentinels, server::Server},
     route::cluster::Cluster,
@@ -34,7 +34,7 @@ use self::{
 };
 use super::{
     Action, CounterStore, Reply,
-    ledger::{Ledger, Ticket, Transport},
+    ledger::{Condition, Ledger, Ticket, Transport},
     runtime_ended,
 };
 use crate::{
@@ -129,6 +129,7 @@ impl Redis {
                 None => node
                     .probe(tag.clone(), timeout)
                     .await
+                    .map(drop)
                     .inspect_err(|error| node.trip(error, tag)),
             };
             result.map_err(|error| error.about(&node.name))
@@ -161,10 +162,10 @@ impl Transport for Redis {
         Reply::Queued(reply)
     }
 
-    fn is_down(&self, check: &Check) -> bool {
+    fn condition(&self, check: &Check) -> Condition {
         match &self.servers {
-            Servers::One(node) => node.is_down(),
-            Servers::Cluster(cluster) => cluster.is_down(check),
+            Servers::One(node) => node.condition(),
+            Servers::Cluster(cluster) => cluster.condition(check),
         }
     }
 }

@@ -22,6 +22,8 @@ const QUIET: Duration = Duration::from_micros(500);
 const STALE: Duration = Duration::from_secs(180);
 /// Ends one attempt to connect, so that the next is not held up for good.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Between attempts that no check waits for.
+const REOPEN_PAUSE: Duration = Duration::from_secs(2);
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
 
@@ -31,7 +33,7 @@ pub(crate) struct Connection {
     /// Lets one batch connect while the others wait for it.
     connecting: Arc<tokio::sync::Mutex<()>>,
     purpose: Purpose,
-    /// When a spare was last asked to open.
+    /// When it was last asked to open in the background.
     tried: Mutex<Option<Instant>>,
 }
 
@@ -72,15 +74,24 @@ impl Connection {
         self.open().is_some()
     }
 
+    /// Cheaper than [`is_open`](Self::is_open), since it does not look whether the server has hung up.
+    pub(crate) fn was_open(&self) -> bool {
+        self.open.lock().as_ref().is_some_and(|open| open.generation == self.server.generation())
+    }
+
     /// Starts to connect, unless that was tried a moment ago. Returns whether it did.
     pub(crate) fn open_soon(self: &Arc<Self>) -> bool {
         let mut tried = self.tried.lock();
-        if tried.is_some_and(|tried| tried.elapsed() < ATTEMPT_TIMEOUT) {
+        if tried.is_some_and(|tried| tried.elapsed() < REOPEN_PAUSE) {
             return false;
         }
+        let Ok(connecting) = self.connecting.clone().try_lock_owned() else { return false };
         *tried = Some(Instant::now());
         let this = self.clone();
-        tokio::spawn(async move { drop(timeout(ATTEMPT_TIMEOUT, this.connect()).await) });
+        tokio::spawn(async move {
+            drop(timeout(ATTEMPT_TIMEOUT, this.connect()).await);
+            drop(connecting);
+        });
         true
     }
 

@@ -41,15 +41,19 @@ pub(crate) struct Timing {
     pub(crate) given: Option<u64>,
     /// The latest time seen.
     pub(crate) floor: u64,
-    /// What the server's time is thought to be. Windows are chosen by it.
+    /// What the server's time is thought to be when it runs the call. Windows are chosen by it.
     pub(crate) expected: u64,
     /// How long after a window's end the script still accepts that window.
     pub(crate) leeway: u64,
+    /// This instance's time.
+    own: u64,
 }
 
 struct ServerTime {
-    /// The server's clock less this instance's, in milliseconds.
+    /// The time at which the server ran the last call, less this instance's time at the reply.
     offset: i64,
+    /// How long that call took. Like the offset, it is in milliseconds.
+    round_trip: u64,
     latest: u64,
     answered: Instant,
 }
@@ -60,7 +64,12 @@ impl Server {
         connector: Connector,
         is_cluster_node: bool,
     ) -> Self {
-        let time = Mutex::new(ServerTime { offset: 0, latest: 0, answered: Instant::now() });
+        let time = Mutex::new(ServerTime {
+            offset: 0,
+            round_trip: 0,
+            latest: 0,
+            answered: Instant::now(),
+        });
         Self {
             settings,
             connector,
@@ -112,16 +121,23 @@ impl Server {
         self.generation.fetch_add(1, Ordering::Relaxed);
     }
 
-    /// How long ago the script last answered.
-    pub(crate) fn silence(&self) -> Duration {
-        self.time.lock().answered.elapsed()
+    /// Whether the server has stopped answering, given that a call has `waited` so long for it.
+    ///
+    /// One that is busy or distant is silent for a while too, so it gets twice its last round trip.
+    pub(crate) fn is_silent(&self, waited: Duration) -> bool {
+        let (time, timeout) = (self.time.lock(), self.settings.timeout);
+        let usual = 2 * Duration::from_millis(time.round_trip);
+        waited.min(time.answered.elapsed()) >= usual.clamp(timeout / 2, timeout * 7 / 8)
     }
 
     pub(crate) fn timing(&self, leeway: u64) -> Timing {
         let (own, time) = (self.settings.clock.now_ms(), self.time.lock());
         let given = (self.settings.time_source == TimeSource::Instance).then_some(own);
-        let shown = given.unwrap_or(own.saturating_add_signed(time.offset));
-        Timing { given, floor: time.latest, expected: Moment::new(shown, time.latest).now, leeway }
+        // A first try expects to take as long as the last call. A second may be late but not early.
+        let on_the_way = if leeway == 0 { time.round_trip } else { 0 };
+        let shown = given.unwrap_or((own + on_the_way).saturating_add_signed(time.offset));
+        let expected = Moment::new(shown, time.latest).now;
+        Timing { given, floor: time.latest, expected, leeway, own }
     }
 
     /// Learns the time that the server has `shown`, and returns the moment at which it decided.
@@ -129,8 +145,10 @@ impl Server {
         let mut time = self.time.lock();
         time.latest = Moment::new(shown, time.latest).now;
         time.answered = Instant::now();
+        let own = self.settings.clock.now_ms();
+        time.round_trip = own.saturating_sub(timing.own);
         if timing.given.is_none() {
-            time.offset = (shown as i64).saturating_sub_unsigned(self.settings.clock.now_ms());
+            time.offset = (shown as i64).saturating_sub_unsigned(own);
             self.settings.ledger.set_clock_offset(time.offset);
         }
         Moment::new(shown, timing.floor)

@@ -24,6 +24,7 @@ use super::{
 };
 use crate::{
     model::{Check, Error, ErrorKind, Key},
+    store::ledger::Condition,
     store::redis::{
         connect::{
             connection::Connection, connector::Connector, dial::moved_to, server::Server,
@@ -149,8 +150,9 @@ impl Cluster {
         known().ok_or_else(|| Error::new(ErrorKind::Redis, "no Cluster node serves the hash slot"))
     }
 
-    pub(crate) fn is_down(&self, check: &Check) -> bool {
-        self.map.read().route(hash_slot(&check.key)).is_some_and(|node| node.is_down())
+    pub(crate) fn condition(&self, check: &Check) -> Condition {
+        let node = self.map.read().route(hash_slot(&check.key)).cloned();
+        node.unwrap_or_else(|| self.node(address(&self.first_seed))).condition()
     }
 
     fn node(&self, address: Address) -> Arc<Node> {

@@ -1,10 +1,14 @@
 //! Which of a runtime's connections to a node a batch goes on.
 //!
 //! The limiter's own connections have `TCP_NODELAY`, and one is enough. A pool's usually lack it, so
-//! a second small call on one would wait for the answer to the first. Under light load, such a call
-//! goes on a spare connection instead, unless that could reorder the operations on a counter.
+//! a second call on one would wait for the answer to the first. Such a call goes on a spare instead.
+//!
+//! Until a runtime's main connection is open, it borrows the one on which the server was last probed.
+//! Opening one takes several round trips, which can be more than a check's deadline.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
 
 use super::job::Job;
 use crate::store::redis::connect::{connection::Connection, server::Server};
@@ -12,19 +16,29 @@ use crate::store::redis::connect::{connection::Connection, server::Server};
 /// At 5,000 checks a second and a round trip of a millisecond, about six calls are in flight.
 const MAX_POOLED: usize = 8;
 
+/// The connection of the limiter's own thread, once a probe has succeeded on it.
+pub(crate) type Probed = Arc<Mutex<Weak<Connection>>>;
+
 pub(crate) struct Connections {
     server: Arc<Server>,
+    probed: Probed,
     /// The first is the main one, and the others are spares.
-    all: Vec<Arc<Connection>>,
-    /// For a pool: each batch in flight.
+    own: Vec<Arc<Connection>>,
+    /// The batches in flight, oldest first, while more than one connection may be in use.
     in_flight: Vec<InFlight>,
     next_id: u64,
 }
 
 struct InFlight {
     id: u64,
-    connection: usize,
-    counters: Vec<u64>,
+    connection: Arc<Connection>,
+    counters: Counters,
+}
+
+/// The hashes of a batch's counters.
+struct Counters {
+    all: Vec<u64>,
+    adjusted: Vec<u64>,
 }
 
 /// A batch's claim on a connection. It must end in [`Connections::release`].
@@ -34,69 +48,105 @@ pub(crate) struct Claim {
 }
 
 impl Connections {
-    pub(crate) fn new(server: Arc<Server>) -> Self {
-        Self {
-            all: vec![Connection::new(server.clone())],
-            server,
-            in_flight: Vec::new(),
-            next_id: 0,
-        }
+    pub(crate) fn new(server: Arc<Server>, probed: Probed) -> Self {
+        let own = vec![Connection::new(server.clone())];
+        Self { server, probed, own, in_flight: Vec::new(), next_id: 0 }
     }
 
     pub(crate) fn main(&self) -> Arc<Connection> {
-        self.all[0].clone()
+        self.own[0].clone()
     }
 
-    /// `None` if the jobs must wait, because their counters are in flight on two connections.
-    pub(crate) fn claim<'a>(
-        &mut self,
-        jobs: impl Iterator<Item = &'a Job>,
-        is_light: bool,
-    ) -> Option<Claim> {
-        if !self.server.connector.is_pool() {
+    /// `None` if the jobs must wait, because they have to follow calls on two connections.
+    pub(crate) fn claim<'a>(&mut self, jobs: impl Iterator<Item = &'a Job>) -> Option<Claim> {
+        let borrowed = self.borrowed();
+        if borrowed.is_none() && self.in_flight.is_empty() && !self.server.connector.is_pool() {
             return Some(Claim { id: 0, connection: self.main() });
         }
-        let mut counters: Vec<u64> =
-            jobs.flat_map(|job| job.pending.checks()).map(|check| check.counter_hash).collect();
-        counters.dedup();
-        let connection = if is_light || self.in_flight.iter().any(|batch| batch.connection > 0) {
-            let shares_counter =
-                |batch: &&InFlight| counters.iter().any(|counter| batch.counters.contains(counter));
-            let mut bound_to =
-                self.in_flight.iter().filter(shares_counter).map(|batch| batch.connection);
-            match bound_to.next() {
-                Some(first) if bound_to.any(|other| other != first) => return None,
-                Some(only) => only,
-                None if is_light => self.idle_connection(),
-                None => 0,
+        let counters = Counters::of(jobs);
+        let mut earlier = self.in_flight.iter().filter(|it| counters.must_follow(&it.counters));
+        let connection = match earlier.next().map(|batch| batch.connection.clone()) {
+            Some(first) if earlier.any(|it| !Arc::ptr_eq(&it.connection, &first)) => return None,
+            Some(only) => only,
+            None if self.server.connector.is_pool() => {
+                borrowed.unwrap_or_else(|| self.least_busy())
             }
-        } else {
-            0
+            None => borrowed.unwrap_or_else(|| self.main()),
         };
         self.next_id += 1;
-        self.in_flight.push(InFlight { id: self.next_id, connection, counters });
-        Some(Claim { id: self.next_id, connection: self.all[connection].clone() })
+        self.in_flight.push(InFlight {
+            id: self.next_id,
+            connection: connection.clone(),
+            counters,
+        });
+        Some(Claim { id: self.next_id, connection })
     }
 
     pub(crate) fn release(&mut self, claim_id: u64) {
         self.in_flight.retain(|batch| batch.id != claim_id);
     }
 
-    /// The first that is open and idle, or else the main one. No check waits for a spare to open.
-    fn idle_connection(&mut self) -> usize {
-        let is_idle = |index: &usize| self.in_flight.iter().all(|batch| batch.connection != *index);
-        let idle: Vec<usize> = (0..MAX_POOLED).filter(is_idle).collect();
-        for index in idle {
-            if index == self.all.len() {
-                self.all.push(Connection::spare(self.server.clone()));
+    fn borrowed(&self) -> Option<Arc<Connection>> {
+        if self.own[0].was_open() {
+            return None;
+        }
+        let probed = self.probed.lock().upgrade().filter(|probed| probed.is_open())?;
+        self.own[0].open_soon();
+        Some(probed)
+    }
+
+    /// An idle connection, or else the one whose last call left first. No check waits for a spare
+    /// to open.
+    fn least_busy(&mut self) -> Arc<Connection> {
+        let last_call = |connection: &Arc<Connection>| {
+            self.in_flight.iter().rposition(|batch| Arc::ptr_eq(&batch.connection, connection))
+        };
+        if last_call(&self.own[0]).is_none() {
+            return self.main();
+        }
+        let spares = self.own[1..].iter().filter(|spare| spare.was_open());
+        let usable = spares.chain(&self.own[..1]).map(|it| (last_call(it), it));
+        match usable.min_by_key(|(last_call, _)| *last_call).map(|(call, it)| (call, it.clone())) {
+            Some((None, idle)) if idle.is_open() => idle,
+            Some((Some(_), busy)) => {
+                self.open_spare();
+                busy
             }
-            if index == 0 || self.all[index].is_open() {
-                return index;
-            }
-            if self.all[0].is_open() && self.all[index].open_soon() {
-                break;
+            _ => self.main(),
+        }
+    }
+
+    fn open_spare(&mut self) {
+        let has_started = |spare: &Arc<Connection>| !spare.was_open() && spare.open_soon();
+        if self.own[0].was_open()
+            && !self.own[1..].iter().any(has_started)
+            && self.own.len() < MAX_POOLED
+        {
+            let spare = Connection::spare(self.server.clone());
+            spare.open_soon();
+            self.own.push(spare);
+        }
+    }
+}
+
+impl Counters {
+    fn of<'a>(jobs: impl Iterator<Item = &'a Job>) -> Self {
+        let mut counters =
+            Self { all: Vec::with_capacity(jobs.size_hint().0), adjusted: Vec::new() };
+        for job in jobs {
+            let hashes = || job.pending.checks().map(|check| check.counter_hash);
+            counters.all.extend(hashes());
+            if !job.action.is_decision() {
+                counters.adjusted.extend(hashes());
             }
         }
-        0
+        counters
+    }
+
+    /// Checks that run at the same time need no order among themselves. An adjustment keeps its place
+    /// among everything on its counter.
+    fn must_follow(&self, earlier: &Self) -> bool {
+        let touches = |adjusted: &[u64], all: &[u64]| adjusted.iter().any(|it| all.contains(it));
+        touches(&self.adjusted, &earlier.all) || touches(&earlier.adjusted, &self.all)
     }
 }

@@ -12,7 +12,7 @@ use super::{
     reply::ScriptReply,
 };
 use crate::{
-    model::{Error, ErrorKind},
+    model::Error,
     store::redis::{
         connect::{
             connection::Connection,
@@ -26,12 +26,22 @@ use crate::{
     telemetry,
 };
 
+/// A reply is waited for this many deadlines, if the server answers on other connections meanwhile.
+const LATE_REPLY_DEADLINES: u32 = 4;
+
+/// Keeps the time that the deadlines of an exchange's jobs are on.
+pub(crate) trait Timer: Sync {
+    /// Lets the clock beat, and gives its time.
+    fn beat(&self) -> Duration;
+    /// Sees to the jobs that are queued behind the exchange. Those whose deadline comes before `time`
+    /// fail.
+    fn tend_queue(&self, time: Duration);
+}
+
 pub(crate) struct Exchange<'a> {
     server: &'a Server,
     connection: &'a Arc<Connection>,
-    /// Beats the clock that the jobs' deadlines are on, and gives its time.
-    beat: &'a (dyn Fn() -> Duration + Sync),
-    started: Duration,
+    timer: &'a dyn Timer,
     now: Duration,
     /// The jobs that are left, with one list for each script call.
     calls: Vec<Vec<Job>>,
@@ -41,6 +51,8 @@ pub(crate) struct Exchange<'a> {
     leeway: u64,
     /// The event at which the calls were last sent, for the ledger.
     sent_event: u64,
+    /// How long the last reply took, without any time in which this process stood still.
+    pub(crate) round_trip: Option<Duration>,
     /// Jobs that have not run, and must go another way. Each has the time that it has left.
     pub(crate) detours: Vec<(Job, Detour)>,
     /// Errors that concern single jobs, which have been answered with them.
@@ -68,15 +80,14 @@ impl<'a> Exchange<'a> {
         server: &'a Server,
         connection: &'a Arc<Connection>,
         jobs: Vec<Job>,
-        beat: &'a (dyn Fn() -> Duration + Sync),
+        timer: &'a dyn Timer,
     ) -> Self {
-        let now = beat();
         Self {
             server,
             connection,
-            beat,
-            started: now,
-            now,
+            timer,
+            now: timer.beat(),
+            round_trip: None,
             calls: vec![jobs],
             grouping: Grouping::All,
             script_misses: 0,
@@ -91,8 +102,9 @@ impl<'a> Exchange<'a> {
     /// interruption, the caller must [`fail`](Self::fail) those that are left.
     pub(crate) async fn run(&mut self) -> Result<(), Interruption> {
         while !self.calls.is_empty() {
-            let mut connection =
-                self.wait_for(self.connection.get()).await?.map_err(Interruption::Outage)?;
+            let started = self.now;
+            let connecting = self.wait_for(self.connection.get(), started, Duration::ZERO);
+            let mut connection = connecting.await?.map_err(Interruption::Outage)?;
             self.calls.iter_mut().for_each(|jobs| jobs.retain(Job::is_wanted));
             self.split_calls();
             if self.calls.is_empty() {
@@ -105,17 +117,19 @@ impl<'a> Exchange<'a> {
             self.sent_event = self.server.settings.ledger.next_event();
             let pipeline = self.pipeline(&batches, timing);
             self.calls.iter_mut().flatten().for_each(|job| job.may_have_run = true);
-            let replies = self
-                .wait_for(connection.send_packed_commands(&pipeline, 0, pipeline.len()))
-                .await?;
+            let sending = connection.send_packed_commands(&pipeline, 0, pipeline.len());
+            let patience = self.server.settings.timeout * LATE_REPLY_DEADLINES;
+            let replies = self.wait_for(sending, started, patience).await?;
             let mut replies = replies
                 .map_err(|error| {
                     self.connection.discard();
                     Interruption::Passing(errors::from_client(error))
                 })?
                 .into_iter();
-            self.now = (self.beat)();
-            telemetry::answered(self.calls.iter().map(Vec::len).sum(), sent.elapsed());
+            let elapsed = sent.elapsed();
+            self.now = self.timer.beat();
+            self.round_trip = Some(elapsed.min(self.now - started));
+            telemetry::answered(self.calls.iter().map(Vec::len).sum(), elapsed);
 
             let is_miss = |reply: &Value| matches!(reply, Value::ServerError(error) if error.code() == "NOSCRIPT");
             self.script_misses += u32::from(replies.as_slice().iter().any(is_miss));
@@ -137,37 +151,51 @@ impl<'a> Exchange<'a> {
         self.calls.drain(..).flatten().for_each(|mut job| job.fail(error, self.now));
     }
 
-    /// Waits for `future`, failing each job as its deadline passes, until the last one's does.
-    async fn wait_for<F: Future>(&mut self, future: F) -> Result<F::Output, Interruption> {
+    /// Waits for `future`, and fails each job as its deadline passes. After the last, it goes on until
+    /// `patience` has passed since `started`, so as to learn what became of them.
+    async fn wait_for<F: Future>(
+        &mut self,
+        future: F,
+        started: Duration,
+        patience: Duration,
+    ) -> Result<F::Output, Interruption> {
         let (mut future, timeout) = (pin!(future), self.server.settings.timeout);
         loop {
-            let waiting = self.calls.iter().flatten().filter(|job| !job.is_answered());
-            let (first, last) = waiting
-                .fold((Duration::MAX, Duration::ZERO), |(first, last), job| {
-                    (first.min(job.deadline), last.max(job.deadline))
-                });
-            if first > self.now {
-                match wait_a_beat(&mut future, (first - self.now).min(interval(timeout))).await {
+            let span = self.next_deadline().saturating_sub(self.now).min(interval(timeout));
+            if !span.is_zero() {
+                match wait_a_beat(&mut future, span).await {
                     Some(output) => return Ok(output),
-                    None => self.now = (self.beat)(),
+                    None => self.now = self.timer.beat(),
                 }
-                continue;
             }
-            // If Redis has been answering, or was asked only just now, the time went in the queue.
-            if (self.now - self.started).min(self.server.silence()) >= timeout / 2 {
-                return Err(Interruption::Outage(self.connection.explain_silence(timeout)));
+            let (now, waited) = (self.now, self.now - started);
+            if self.calls.iter().flatten().any(|job| job.deadline <= now) {
+                if self.server.is_silent(waited) {
+                    return Err(Interruption::Outage(self.connection.explain_silence(timeout)));
+                }
+                let is_overdue = |job: &&mut Job| job.deadline <= now && !job.is_answered();
+                for job in self.calls.iter_mut().flatten().filter(is_overdue) {
+                    if self.faults.is_empty() {
+                        self.faults.push(errors::too_slow(timeout));
+                    }
+                    job.time_out(&errors::too_slow(timeout), now);
+                }
             }
-            let message = format!(
-                "so many checks were waiting for Redis that this one took over {timeout:?}"
-            );
-            let error = Error::new(ErrorKind::Timeout, message);
-            if last <= self.now {
-                return Err(Interruption::Passing(error));
+            let next_deadline = self.next_deadline();
+            self.timer.tend_queue(next_deadline.min(now + interval(timeout)));
+            if next_deadline == Duration::MAX && waited >= patience {
+                if !patience.is_zero() {
+                    self.connection.discard();
+                }
+                return Err(Interruption::Passing(errors::too_slow(timeout)));
             }
-            let late = self.calls.iter_mut().flatten().filter(|job| job.deadline <= self.now);
-            late.for_each(|job| job.fail(&error, self.now));
-            self.faults.push(error);
         }
+    }
+
+    /// `Duration::MAX` if every caller has been answered.
+    fn next_deadline(&self) -> Duration {
+        let waiting = self.calls.iter().flatten().filter(|job| !job.is_answered());
+        waiting.map(|job| job.deadline).min().unwrap_or(Duration::MAX)
     }
 
     /// Makes one call for each group of jobs that may share one. Jobs keep their order.

@@ -15,12 +15,21 @@ use crate::{
     },
 };
 
+/// An adjustment is an operation of its own, and writes a note.
+const ADJUSTMENT_WEIGHT: usize = 8;
+
 pub(crate) struct Job {
     pub(crate) action: Action,
     pub(crate) pending: PendingDecision,
     /// On the [`RunningClock`](crate::store::redis::deadline::RunningClock) of its queue. Outside a queue, it is
     /// the time that the job has left.
     pub(crate) deadline: Duration,
+    /// In a queue that is backed up, a check is shed after this time, on the same clock.
+    pub(crate) shed_after: Duration,
+    /// It came to its queue with part of its time used up, by another shard or a redirection.
+    pub(crate) has_waited_elsewhere: bool,
+    /// Roughly its time in the script, with a fixed window as 1.
+    pub(crate) weight: usize,
     /// It has been sent, and Redis has not said that it did not run.
     pub(crate) may_have_run: bool,
     /// Sent here by an `ASK` redirection.
@@ -29,6 +38,8 @@ pub(crate) struct Job {
     pub(crate) was_redirected: bool,
     /// For an adjustment that the ledger keeps. Taken when the ledger is told how it went.
     pub(crate) ticket: Option<Box<Ticket>>,
+    /// Its caller has been told of a timeout, and now waits only to learn what Redis did.
+    is_late: bool,
     /// `None` once it has been answered.
     answer: Option<oneshot::Sender<(Answer, Duration)>>,
 }
@@ -42,8 +53,12 @@ impl Job {
         let (answer, reply) = oneshot::channel();
         let job = Self {
             action,
+            weight: pending.checks().map(|check| weigh(action, check)).sum(),
             pending,
             deadline: time_left,
+            shed_after: Duration::ZERO,
+            has_waited_elsewhere: false,
+            is_late: false,
             may_have_run: false,
             is_asking: false,
             was_redirected: false,
@@ -58,12 +73,13 @@ impl Job {
     }
 
     pub(crate) fn is_answered(&self) -> bool {
-        self.answer.is_none()
+        self.answer.is_none() || self.is_late
     }
 
     /// Whether it should be sent. An adjustment should even if its caller has left.
     pub(crate) fn is_wanted(&self) -> bool {
-        self.answer.as_ref().is_some_and(|answer| !self.action.is_decision() || !answer.is_closed())
+        let is_awaited = self.answer.as_ref().is_some_and(|answer| !answer.is_closed());
+        !self.is_answered() && (is_awaited || !self.action.is_decision())
     }
 
     /// The group of its checks, unless they are in several.
@@ -73,19 +89,6 @@ impl Job {
         groups.all(|other| other == first).then_some(first)
     }
 
-    /// Roughly its time in the script, with a fixed window as 1.
-    pub(crate) fn weight(&self) -> usize {
-        let weigh = |check: &Check| {
-            let script = script(check.rule.quota().algorithm());
-            if matches!(self.action, Action::Refund(_) | Action::Repay { .. }) {
-                script.refund_weight
-            } else {
-                script.weight
-            }
-        };
-        self.pending.checks().map(weigh).sum()
-    }
-
     pub(crate) fn succeed(mut self, now: Duration) {
         let pending = std::mem::take(&mut self.pending);
         self.answer(Ok(pending), now);
@@ -93,7 +96,7 @@ impl Job {
 
     /// The job keeps its checks, as its batch may still be waiting for a reply.
     pub(crate) fn fail(&mut self, error: &Error, now: Duration) {
-        if self.is_answered() {
+        if self.answer.is_none() {
             return;
         }
         match self.ticket.take() {
@@ -102,10 +105,24 @@ impl Job {
             Some(ticket) => ticket.fail(error, self.may_have_run),
             None => {}
         }
+        self.answer(Err(self.failure(error)), now);
+    }
+
+    /// Fails the job. If it is a charge in flight, its caller still gets Redis's answer afterwards.
+    pub(crate) fn time_out(&mut self, error: &Error, now: Duration) {
+        if self.action != Action::Charge || !self.may_have_run {
+            return self.fail(error, now);
+        }
+        let (answer, late) = oneshot::channel();
+        self.answer(Err(Failure { late: vec![QueuedAnswer(late)], ..self.failure(error) }), now);
+        (self.answer, self.is_late) = (Some(answer), true);
+    }
+
+    fn failure(&self, error: &Error) -> Failure {
         let mut pending = self.pending.clone();
         let progress = if self.may_have_run { Progress::MayHaveRun } else { Progress::NotRun };
         pending.outcomes_mut().iter_mut().for_each(|outcome| outcome.progress = progress);
-        self.answer(Err(Failure { error: error.clone(), pending }), now);
+        Failure::new(error.clone(), pending)
     }
 
     pub(crate) fn answer(&mut self, answer: Answer, now: Duration) {
@@ -116,10 +133,19 @@ impl Job {
     }
 }
 
+fn weigh(action: Action, check: &Check) -> usize {
+    let script = script(check.rule.quota().algorithm());
+    match action {
+        Action::Charge | Action::Peek => script.weight,
+        Action::Refund(_) | Action::Repay { .. } => script.refund_weight.max(ADJUSTMENT_WEIGHT),
+        _ => script.weight.max(ADJUSTMENT_WEIGHT),
+    }
+}
+
 /// A job is dropped unanswered when the runtime that was to send it ends.
 impl Drop for Job {
     fn drop(&mut self) {
-        if self.is_wanted() {
+        if self.is_wanted() || self.is_late {
             self.fail(&runtime_ended(), self.deadline);
         }
     }

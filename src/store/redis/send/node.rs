@@ -15,10 +15,11 @@ use tokio::{
 };
 
 use super::{
-    exchange::{Detour, Exchange, Interruption},
+    connections::Probed,
+    exchange::{Detour, Exchange, Interruption, Timer},
     job::Job,
     probe::probe,
-    queue::Queue,
+    queue::{Departure, Queue},
     split,
 };
 use crate::{
@@ -27,13 +28,17 @@ use crate::{
         connect::{connection::Connection, server::Server},
         errors::{self, not_a_cluster},
     },
-    store::runtime_ended,
+    store::{flow::CALM_SHARE, ledger::Condition, runtime_ended},
     tasks,
     telemetry::{self, Throttle},
 };
 
 /// Past this many, idle queues are dropped, since runtimes end without telling anyone.
 const MAX_QUEUES: usize = 256;
+/// An overload is over once nothing has been shed for two deadlines, or for this long.
+const CALM_AFTER: Duration = Duration::from_secs(1);
+/// For so long afterwards, slow replies alone count as an overload, so that repaying starts no other.
+const AFTERMATH: Duration = Duration::from_secs(30);
 const PROBE_PAUSE: Duration = Duration::from_millis(200);
 /// A probe may take longer to connect than a check may: nobody is waiting for it.
 const PROBE_CONNECT_TIMEOUT: Duration = Duration::from_millis(1_500);
@@ -53,6 +58,7 @@ pub(crate) struct Node {
     pub(crate) topology: Option<Weak<dyn Topology>>,
     /// For operator controls. It is opened on first use.
     pub(crate) plain: Arc<Connection>,
+    probed: Probed,
     state: Mutex<State>,
     warnings: Throttle,
 }
@@ -64,6 +70,11 @@ struct State {
     queued: usize,
     /// While the breaker is open, every job fails at once with this.
     outage: Option<Error>,
+    /// What the last probe took. A new queue may meet a flood before any quiet reply.
+    probe_round_trip: Option<Duration>,
+    /// When a check was last shed, and when a reply last came late in the aftermath of that.
+    shed_at: Option<Instant>,
+    strained_at: Option<Instant>,
 }
 
 impl Node {
@@ -72,10 +83,10 @@ impl Node {
         server: Server,
         topology: Option<Weak<dyn Topology>>,
     ) -> Arc<Self> {
-        let (state, warnings) = Default::default();
+        let (probed, state, warnings) = Default::default();
         let server = Arc::new(server);
         let plain = Connection::plain(server.clone());
-        Arc::new(Self { name, server, topology, plain, state, warnings })
+        Arc::new(Self { name, server, topology, plain, probed, state, warnings })
     }
 
     pub(crate) fn submit(self: &Arc<Self>, mut job: Job, now: Instant) {
@@ -92,15 +103,29 @@ impl Node {
             return job.fail(&outage, Duration::ZERO);
         }
         if state.queued >= max_queue {
-            drop(state);
             let message = format!("{max_queue} checks are already waiting for Redis");
-            let error = Error::new(ErrorKind::Overloaded, message);
-            self.warn(&error);
-            return job.fail(&error, Duration::ZERO);
+            return self.shed(state, [job], &Error::new(ErrorKind::Overloaded, message));
         }
+        let queue = self.queue(&mut state, runtime.id());
+        if queue.is_hopeless(job.deadline) {
+            return self.shed(state, [job], &errors::overloaded());
+        }
+        queue.push(job, now);
         state.queued += 1;
-        self.queue(&mut state, runtime.id()).push(job, now);
         self.spawn_worker_if_due(state, &runtime);
+    }
+
+    /// Fails jobs that have not been sent, once `state` is unlocked.
+    fn shed(
+        &self,
+        mut state: MutexGuard<'_, State>,
+        jobs: impl IntoIterator<Item = Job>,
+        error: &Error,
+    ) {
+        state.shed_at = Some(Instant::now());
+        drop(state);
+        self.warn(error);
+        jobs.into_iter().for_each(|mut job| job.fail(error, job.deadline));
     }
 
     /// The connection that checks on `runtime` use.
@@ -120,9 +145,21 @@ impl Node {
     }
 
     /// Tests the server on the connection that the caller's runtime uses.
-    pub(crate) async fn probe(&self, tag: Key, connect_timeout: Duration) -> Result<(), Error> {
+    pub(crate) async fn probe(
+        &self,
+        tag: Key,
+        connect_timeout: Duration,
+    ) -> Result<Duration, Error> {
         let connection = self.connection(&tasks::callers_runtime().ok_or_else(runtime_ended)?);
-        probe(&self.server, &connection, tag, connect_timeout).await
+        let round_trip = probe(&self.server, &connection, tag, connect_timeout).await?;
+        let mut state = self.state.lock();
+        state.probe_round_trip = Some(round_trip);
+        state.queues.iter_mut().for_each(|queue| queue.flow.has_seen(round_trip));
+        // Any other runtime may stand idle, and its connection with it.
+        if tasks::uses_background() {
+            *self.probed.lock() = Arc::downgrade(&connection);
+        }
+        Ok(round_trip)
     }
 
     /// Why the breaker is open, if it is.
@@ -134,13 +171,27 @@ impl Node {
         self.state.lock().outage.is_some()
     }
 
+    pub(crate) fn condition(&self) -> Condition {
+        let (state, timeout) = (self.state.lock(), self.server.settings.timeout);
+        if state.outage.is_some() {
+            return Condition::Down;
+        }
+        let is_within = |time: Option<Instant>, span| time.is_some_and(|at| at.elapsed() < span);
+        let calm_after = CALM_AFTER.min(2 * timeout);
+        if is_within(state.shed_at, calm_after) || is_within(state.strained_at, calm_after / 4) {
+            return Condition::Overloaded;
+        }
+        let quiet = state.queues.iter().filter_map(|queue| queue.flow.quiet()).min();
+        Condition::Up { spare_round_trip: quiet.unwrap_or_default() + timeout / CALM_SHARE }
+    }
+
     /// Sets or clears the outage, failing whatever is queued. Returns whether that is a change.
     pub(crate) fn set_outage(&self, outage: Option<Error>) -> bool {
         let mut state = self.state.lock();
         let was_down = std::mem::replace(&mut state.outage, outage.clone()).is_some();
         if let Some(error) = &outage {
-            let jobs: Vec<Job> =
-                state.queues.iter_mut().flat_map(|queue| queue.jobs.drain(..)).collect();
+            let jobs: Vec<Job> = state.queues.iter_mut().flat_map(Queue::take_all).collect();
+            state.queues.iter_mut().for_each(|queue| queue.flow.back_off());
             state.queued = 0;
             drop(state);
             jobs.into_iter().for_each(|mut job| job.fail(error, job.deadline));
@@ -162,7 +213,9 @@ impl Node {
                 if queues.len() >= MAX_QUEUES {
                     queues.retain(|queue| !queue.is_idle());
                 }
-                queues.push(Queue::new(runtime, &self.server));
+                let mut queue = Queue::new(runtime, &self.server, self.probed.clone());
+                state.probe_round_trip.inspect(|round_trip| queue.flow.has_seen(*round_trip));
+                queues.push(queue);
                 queues.len() - 1
             });
         &mut queues[index]
@@ -182,16 +235,16 @@ impl Node {
         runtime.spawn(worker.run(gathers));
     }
 
+    /// Returns the round trip, if there was a reply.
     async fn send(
         self: &Arc<Self>,
         jobs: Vec<Job>,
         connection: &Arc<Connection>,
-        runtime: runtime::Id,
-    ) {
+        timer: &dyn Timer,
+    ) -> Option<Duration> {
         let first_check = jobs.first().and_then(|job| job.pending.checks().next());
         let tag = first_check.map_or_else(Key::everyone, |check| check.key.clone());
-        let beat = || self.queue(&mut self.state.lock(), runtime).clock.beat(Instant::now());
-        let mut exchange = Exchange::new(&self.server, connection, jobs, &beat);
+        let mut exchange = Exchange::new(&self.server, connection, jobs, timer);
 
         // The breaker opens before any caller hears of the failure.
         match exchange.run().await {
@@ -206,6 +259,7 @@ impl Node {
             }
         }
         exchange.detours.into_iter().for_each(|(job, detour)| self.divert(job, detour));
+        exchange.round_trip
     }
 
     fn divert(self: &Arc<Self>, mut job: Job, detour: Detour) {
@@ -243,7 +297,11 @@ async fn probe_until_back(node: Weak<Node>, tag: Key) {
             // The node's hash slots may have gone to another. If so, this node is dropped.
             tasks::spawn(topology.refresh());
         }
-        let Err(error) = node.probe(tag.clone(), PROBE_CONNECT_TIMEOUT).await else {
+        // A server that answers only after the deadline is of no use to checks.
+        let timeout = node.server.settings.timeout;
+        let in_time = |took| if took < timeout { Ok(()) } else { Err(errors::timed_out(timeout)) };
+        let Err(error) = node.probe(tag.clone(), PROBE_CONNECT_TIMEOUT).await.and_then(in_time)
+        else {
             tracing::info!(node = node.name, "Redis is back; limits are shared again");
             telemetry::breaker(&node.name, false);
             node.set_outage(None);
@@ -276,7 +334,7 @@ struct Worker {
 /// What the queue counts a worker for.
 enum WorkerState {
     Starting(ThreadId),
-    Sending { jobs: usize, claim_id: u64 },
+    Sending(Departure),
     None,
 }
 
@@ -286,32 +344,66 @@ impl Worker {
         if gathers {
             go_to_back_of_run_queue().await;
         }
-        while let Some((jobs, connection)) = self.next_batch() {
-            self.node.send(jobs, &connection, self.runtime.id()).await;
+        let mut round_trip = None;
+        while let Some((jobs, connection)) = self.next_batch(round_trip) {
+            round_trip = self.node.send(jobs, &connection, &self).await;
         }
     }
 
     /// If there is no batch, the worker is signed off under the same lock, so that no job can count
-    /// on it.
-    fn next_batch(&mut self) -> Option<(Vec<Job>, Arc<Connection>)> {
+    /// on it. `round_trip` is that of the last batch.
+    fn next_batch(&mut self, round_trip: Option<Duration>) -> Option<(Vec<Job>, Arc<Connection>)> {
         let mut state = self.node.state.lock();
         let queue = self.node.queue(&mut state, self.runtime.id());
-        self.state.end(queue);
-        let (jobs, claim) = queue.take()?;
-        state.queued -= jobs.len();
-        self.state = WorkerState::Sending { jobs: jobs.len(), claim_id: claim.id };
+        let shed = self.state.end(queue, round_trip);
+        let is_strained = round_trip.is_some() && queue.flow.is_strained();
+        let batch = queue.take().map(|(jobs, claim, departure)| {
+            self.state = WorkerState::Sending(departure);
+            (jobs, claim.connection)
+        });
+        state.queued -= shed.len() + batch.as_ref().map_or(0, |(jobs, _)| jobs.len());
+        if is_strained && state.shed_at.is_some_and(|at| at.elapsed() < AFTERMATH) {
+            state.strained_at = Some(Instant::now());
+        }
+        if batch.is_some() {
+            self.node.spawn_worker_if_due(state, &self.runtime);
+        } else {
+            drop(state);
+        }
+        if !shed.is_empty() {
+            self.node.shed(self.node.state.lock(), shed, &errors::overloaded());
+        }
+        batch
+    }
+}
+
+impl Timer for Worker {
+    fn beat(&self) -> Duration {
+        self.node.queue(&mut self.node.state.lock(), self.runtime.id()).clock.beat(Instant::now())
+    }
+
+    fn tend_queue(&self, time: Duration) {
+        let mut state = self.node.state.lock();
+        let queue = self.node.queue(&mut state, self.runtime.id());
+        queue.catch_up();
+        let expired = queue.expire(time);
+        state.queued -= expired.len();
         self.node.spawn_worker_if_due(state, &self.runtime);
-        Some((jobs, claim.connection))
+        if !expired.is_empty() {
+            self.node.shed(self.node.state.lock(), expired, &errors::overloaded());
+        }
     }
 }
 
 impl WorkerState {
-    fn end(&mut self, queue: &mut Queue) {
+    /// Returns the jobs that the queue sheds.
+    fn end(&mut self, queue: &mut Queue, round_trip: Option<Duration>) -> Vec<Job> {
         match std::mem::replace(self, Self::None) {
             Self::Starting(thread) => queue.worker_has_started(thread),
-            Self::Sending { jobs, claim_id } => queue.finish(jobs, claim_id),
+            Self::Sending(departure) => return queue.finish(departure, round_trip),
             Self::None => {}
         }
+        Vec::new()
     }
 }
 
@@ -323,9 +415,8 @@ impl Drop for Worker {
         }
         let mut state = self.node.state.lock();
         let queue = self.node.queue(&mut state, self.runtime.id());
-        self.state.end(queue);
-        let orphans: Vec<Job> =
-            if queue.is_idle() { queue.jobs.drain(..).collect() } else { Vec::new() };
+        self.state.end(queue, None);
+        let orphans = if queue.is_idle() { queue.take_all() } else { Vec::new() };
         state.queued -= orphans.len();
         drop(state);
     }

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
-    exchange::{Exchange, Interruption},
+    exchange::{Exchange, Interruption, Timer},
     job::Job,
 };
 use crate::{
@@ -24,13 +24,14 @@ use crate::{
 /// Runs the script with a write near the key `tag`, since a server that is full or demoted still
 /// answers `PING`.
 ///
-/// It waits `connect_timeout` for a connection, or the deadline if that is longer.
+/// It waits `connect_timeout` for a connection, or the deadline if that is longer. It gives the time
+/// that its last call took.
 pub(super) async fn probe(
     server: &Server,
     connection: &Arc<Connection>,
     tag: Key,
     connect_timeout: Duration,
-) -> Result<(), Error> {
+) -> Result<Duration, Error> {
     let timeout = server.settings.timeout;
     let connect_timeout = connect_timeout.max(timeout);
     within(connect_timeout, connection.get())
@@ -42,11 +43,19 @@ pub(super) async fn probe(
     // Learning the time and loading the script can each take a round trip of their own.
     let (job, _reply) = Job::new(Action::Debit, check.into(), connect_timeout.min(3 * timeout));
     let clock = Mutex::new(RunningClock::new(timeout));
-    let beat = || clock.lock().beat(Instant::now());
-    let mut exchange = Exchange::new(server, connection, vec![job], &beat);
+    let mut exchange = Exchange::new(server, connection, vec![job], &clock);
     match exchange.run().await {
         Err(Interruption::Passing(error) | Interruption::Outage(error)) => Err(error),
         Ok(()) if !server.is_cluster_node && !exchange.detours.is_empty() => Err(not_a_cluster()),
-        Ok(()) => exchange.faults.pop().map_or(Ok(()), Err),
+        Ok(()) => exchange.faults.pop().map_or(Ok(exchange.round_trip.unwrap_or_default()), Err),
     }
+}
+
+impl Timer for Mutex<RunningClock> {
+    fn beat(&self) -> Duration {
+        self.lock().beat(Instant::now())
+    }
+
+    /// A probe has no queue.
+    fn tend_queue(&self, _: Duration) {}
 }

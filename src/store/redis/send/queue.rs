@@ -1,9 +1,8 @@
-//! The jobs that one runtime has for one node, and when they leave.
+//! The jobs that one runtime has for one node: when they leave, and which are shed.
 //!
 //! Each runtime has a queue and a connection of its own, so that none waits for another to run.
-//! There is no timer and no standing task. A job that finds little in flight starts a worker, and
-//! otherwise leaves with those that follow it. They keep their order, so a batch's deadline comes
-//! before that of anything still queued, and its worker's timer serves them all.
+//! There is no timer and no standing task. The queue is looked at when a job arrives, when a call
+//! returns and while one is overdue, and its [`Flow`] says how much may leave.
 
 use std::{
     collections::VecDeque,
@@ -16,74 +15,96 @@ use tokio::{runtime, time::Instant};
 
 use super::{
     batch::MAX_JOBS,
-    connections::{Claim, Connections},
+    connections::{Claim, Connections, Probed},
     job::Job,
 };
-use crate::store::redis::{connect::server::Server, deadline::RunningClock};
+use crate::store::{
+    flow::{CALM_SHARE, Call, Flow},
+    redis::{connect::server::Server, deadline::RunningClock},
+};
 
 /// Larger batches overlap less, and are no faster.
 const BATCH_JOBS: usize = 96;
 const _: () = assert!(BATCH_JOBS <= MAX_JOBS);
 /// Keeps one script within about a millisecond.
 const BATCH_WEIGHT: usize = 256;
-/// With fewer jobs than this, Redis has time to spare, and waiting would only add latency.
-const LIGHT_LOAD: usize = 24;
-/// Load counts as heavy for this long after the last time that it was.
-const HEAVY_FOR: Duration = Duration::from_millis(2);
-const MAX_WORKERS: usize = 32;
-/// Behind a long round trip, a job that has waited this long leaves with the next to arrive.
-const PATIENCE: Duration = Duration::from_millis(1);
+/// With less than this in flight, a calm Redis has time to spare, and gathering only adds latency.
+const DENSE_TRAFFIC: usize = 24;
+/// A batch that gathers jobs may always take this long over it.
+const MIN_GATHERING: Duration = Duration::from_millis(1);
 
 pub(crate) struct Queue {
     pub(crate) runtime: runtime::Id,
     pub(crate) connections: Connections,
     pub(crate) clock: RunningClock,
-    pub(crate) jobs: VecDeque<Job>,
-    /// Workers that have taken a batch and not finished it.
-    running: usize,
+    pub(crate) flow: Flow,
+    timeout: Duration,
+    /// By their deadlines, except that nothing overtakes an adjustment.
+    jobs: VecDeque<Job>,
+    weight: usize,
+    /// No job is put ahead of one with this deadline.
+    last_adjustment: Duration,
     /// For each worker that has not run yet, the thread that spawned it.
     starting: Vec<ThreadId>,
-    /// How many jobs the running workers have.
-    in_flight: usize,
-    /// A job that has used up part of its time elsewhere is at the front.
-    has_urgent: bool,
-    /// The deadline of the last job that found the load heavy, plus [`HEAVY_FOR`].
-    heavy_until: Duration,
+    last_batch_size: usize,
+    /// When the queue was last looked at, and when a batch last left. All times are on `clock`.
+    now: Duration,
+    left_at: Duration,
+    /// When the last reply came, or a call left with none in flight.
+    silent_since: Duration,
+    shed_at: Option<Duration>,
+}
+
+/// A batch's hold on its queue. It must end in [`Queue::finish`].
+pub(crate) struct Departure {
+    call: Call,
+    claim_id: u64,
 }
 
 impl Queue {
-    pub(crate) fn new(runtime: runtime::Id, server: &Arc<Server>) -> Self {
-        let (clock, jobs, starting) =
-            (RunningClock::new(server.settings.timeout), VecDeque::new(), Vec::new());
+    pub(crate) fn new(runtime: runtime::Id, server: &Arc<Server>, probed: Probed) -> Self {
+        let timeout = server.settings.timeout;
         Self {
             runtime,
-            connections: Connections::new(server.clone()),
-            clock,
-            jobs,
-            running: 0,
-            starting,
-            in_flight: 0,
-            has_urgent: false,
-            heavy_until: Duration::ZERO,
+            connections: Connections::new(server.clone(), probed),
+            clock: RunningClock::new(timeout),
+            flow: Flow::new(timeout),
+            timeout,
+            jobs: VecDeque::new(),
+            weight: 0,
+            last_adjustment: Duration::ZERO,
+            starting: Vec::new(),
+            last_batch_size: 0,
+            now: Duration::ZERO,
+            left_at: Duration::ZERO,
+            silent_since: Duration::ZERO,
+            shed_at: None,
         }
     }
 
     pub(crate) fn is_idle(&self) -> bool {
-        self.running == 0 && self.starting.is_empty()
+        self.flow.is_idle() && self.starting.is_empty()
+    }
+
+    /// Whether a job with `time_left` would only wait here until its time is up.
+    pub(crate) fn is_hopeless(&self, time_left: Duration) -> bool {
+        self.is_backed_up() && time_left < self.flow.target()
     }
 
     pub(crate) fn push(&mut self, mut job: Job, now: Instant) {
-        job.deadline += if self.is_idle() { self.clock.beat(now) } else { self.clock.time_at(now) };
-        if self.in_flight + self.jobs.len() >= LIGHT_LOAD {
-            self.heavy_until = job.deadline + HEAVY_FOR;
+        let now = if self.is_idle() { self.clock.beat(now) } else { self.clock.time_at(now) };
+        job.has_waited_elsewhere = job.deadline < self.timeout;
+        job.shed_after = now + self.flow.patience(job.deadline);
+        job.deadline += now;
+        (self.weight, self.now) = (self.weight + job.weight, now);
+        if !job.action.is_decision() {
+            self.last_adjustment = now + self.timeout;
+        } else if job.has_waited_elsewhere {
+            let behind = job.deadline.max(self.last_adjustment);
+            let place = self.jobs.partition_point(|queued| queued.deadline <= behind);
+            return self.jobs.insert(place, job);
         }
-        if self.jobs.back().is_some_and(|last| last.deadline > job.deadline + PATIENCE) {
-            let place = self.jobs.partition_point(|queued| queued.deadline <= job.deadline);
-            self.jobs.insert(place, job);
-            self.has_urgent = true;
-        } else {
-            self.jobs.push_back(job);
-        }
+        self.jobs.push_back(job);
     }
 
     /// If another worker is needed, counts it as spawned by this thread, whose id is returned.
@@ -91,7 +112,7 @@ impl Queue {
     /// A task cannot be taken from the thread that has just spawned it, and that thread may block.
     /// So a worker that another thread has spawned is relied on only once it runs.
     pub(crate) fn reserve_worker(&mut self) -> Option<ThreadId> {
-        if self.running >= MAX_WORKERS || !self.is_due() {
+        if !self.is_due() {
             return None;
         }
         let this_thread = thread::current().id();
@@ -106,45 +127,128 @@ impl Queue {
         self.starting.retain(|thread| *thread != spawned_by);
     }
 
-    /// The next batch, if one is due. It must end in [`finish`](Self::finish).
-    pub(crate) fn take(&mut self) -> Option<(Vec<Job>, Claim)> {
+    /// Whether other tasks are likely to be about to add jobs.
+    pub(crate) fn expects_more(&self) -> bool {
+        (self.last_batch_size > 1 || !self.flow.is_idle()) && self.jobs.len() < DENSE_TRAFFIC
+    }
+
+    /// The next batch, if one is due.
+    pub(crate) fn take(&mut self) -> Option<(Vec<Job>, Claim, Departure)> {
         if !self.is_due() {
             return None;
         }
-        let (mut size, mut weight) = (0, 0);
-        while let Some(job) =
-            self.jobs.get(size).filter(|_| weight < BATCH_WEIGHT && size < BATCH_JOBS)
-        {
-            (size, weight) = (size + 1, weight + job.weight());
+        let (mut size, mut weight, most) = (0, 0, self.flow.room().clamp(1, BATCH_WEIGHT));
+        while let Some(job) = self.jobs.get(size).filter(|_| weight < most && size < BATCH_JOBS) {
+            (size, weight) = (size + 1, weight + job.weight);
         }
-        let claim = self.connections.claim(self.jobs.range(..size), !self.is_heavy())?;
-        (self.running, self.in_flight, self.has_urgent) =
-            (self.running + 1, self.in_flight + size, false);
-        Some((self.jobs.drain(..size).collect(), claim))
+        let claim = self.connections.claim(self.jobs.range(..size))?;
+        (self.weight, self.last_batch_size) = (self.weight - weight, size);
+        self.left_at = self.now;
+        if self.flow.is_idle() {
+            self.silent_since = self.now;
+        }
+        let departure = Departure { call: self.flow.start(weight), claim_id: claim.id };
+        Some((self.jobs.drain(..size).collect(), claim, departure))
     }
 
-    pub(crate) fn finish(&mut self, size: usize, claim_id: u64) {
-        self.connections.release(claim_id);
-        (self.running, self.in_flight) = (self.running - 1, self.in_flight - size);
+    /// Returns the jobs that are shed. Only a reply sheds any: without one, Redis may be down.
+    pub(crate) fn finish(
+        &mut self,
+        departure: Departure,
+        round_trip: Option<Duration>,
+    ) -> Vec<Job> {
+        let sheds = self.is_backed_up() && round_trip.is_some();
+        self.catch_up();
+        self.silent_since = self.now;
+        self.connections.release(departure.claim_id);
+        self.flow.finish(departure.call, round_trip);
+        if sheds { self.shed() } else { Vec::new() }
     }
 
-    /// Whether the load is heavy, and the jobs are due only since nothing is in flight.
-    pub(crate) fn expects_more(&self) -> bool {
-        self.is_heavy() && self.jobs.len() < LIGHT_LOAD
+    /// Takes the time of the clock's last beat.
+    pub(crate) fn catch_up(&mut self) {
+        self.now = self.now.max(self.clock.last_time());
     }
 
-    fn is_heavy(&self) -> bool {
-        self.jobs.back().is_some_and(|last| last.deadline < self.heavy_until)
+    /// Takes out the jobs whose deadline comes before `time`.
+    pub(crate) fn expire(&mut self, time: Duration) -> Vec<Job> {
+        if self.jobs.iter().all(|job| job.deadline >= time) {
+            return Vec::new();
+        }
+        let (expired, kept): (Vec<_>, Vec<_>) =
+            self.jobs.drain(..).partition(|job| job.deadline < time);
+        self.weight -= expired.iter().map(|job| job.weight).sum::<usize>();
+        self.jobs.extend(kept);
+        expired
     }
 
-    /// Under light load a job leaves at once. Otherwise a batch leaves once it is full, or as large as
-    /// all that is in flight, which keeps Redis at work on one batch while the next gathers.
+    pub(crate) fn take_all(&mut self) -> Vec<Job> {
+        self.expire(Duration::MAX)
+    }
+
+    /// Sheds the checks that have waited too long. Once that has happened, the load is more than a
+    /// burst, so only the newest that can leave within one round trip are kept.
+    ///
+    /// Adjustments stay, since they would only come back. So do checks that other shards have worked
+    /// on, for as long as they have time.
+    fn shed(&mut self) -> Vec<Job> {
+        let now = self.now;
+        let (mut shed, mut kept) = (Vec::new(), Vec::new());
+        while let Some(job) = self.jobs.pop_front() {
+            let is_overloaded = !self.flow.is_calm() && self.has_shed_lately(now);
+            let is_surplus = is_overloaded && self.weight - job.weight >= self.flow.limit();
+            let is_fresh_check = job.action.is_decision() && !job.has_waited_elsewhere;
+            if job.action.is_decision() && now > job.shed_after || is_fresh_check && is_surplus {
+                (self.weight, self.shed_at) = (self.weight - job.weight, Some(now));
+                shed.push(job);
+            } else {
+                kept.push(job);
+                if is_fresh_check {
+                    break;
+                }
+            }
+        }
+        kept.into_iter().rev().for_each(|job| self.jobs.push_front(job));
+        shed
+    }
+
+    fn has_shed_lately(&self, now: Duration) -> bool {
+        self.shed_at.is_some_and(|at| now < at + self.timeout)
+    }
+
+    fn is_backed_up(&self) -> bool {
+        self.weight > self.flow.room()
+    }
+
     fn is_due(&self) -> bool {
-        let (Some(first), Some(last)) = (self.jobs.front(), self.jobs.back()) else { return false };
-        self.in_flight == 0
-            || !self.is_heavy()
-            || self.jobs.len() >= self.in_flight.clamp(LIGHT_LOAD, BATCH_JOBS)
-            || self.has_urgent
-            || last.deadline > first.deadline + PATIENCE
+        if self.jobs.is_empty() || self.flow.is_idle() {
+            return !self.jobs.is_empty();
+        }
+        if self.is_backed_up() {
+            return self.flow.room() >= self.flow.room_for_a_call().min(BATCH_WEIGHT);
+        }
+        let is_full = self.jobs.len() >= BATCH_JOBS || self.weight >= BATCH_WEIGHT;
+        is_full || self.now.saturating_sub(self.left_at) >= self.gathering_time()
+    }
+
+    /// If a call would only wait in Redis's queue, its jobs might as well wait here for half that
+    /// time, so that others share it.
+    fn gathering_time(&self) -> Duration {
+        let (quiet, latest) = (self.flow.quiet().unwrap_or_default(), self.flow.latest());
+        if self.has_shed_lately(self.now) {
+            // The quiet round trip may have been measured in this very flood.
+            return self.flow.queueing().max(latest / 3).min(self.timeout / 4);
+        }
+        if self.flow.is_unsure() {
+            return latest / 8;
+        }
+        // A reply that is overdue shows a queue before it comes.
+        let overdue = self.now.saturating_sub(self.silent_since + quiet);
+        let is_busy = self.flow.in_flight() >= DENSE_TRAFFIC || !self.flow.is_calm();
+        if overdue > self.timeout / CALM_SHARE || (is_busy && self.flow.has_call_queueing()) {
+            MIN_GATHERING.max(overdue.max(self.flow.queueing()) / 2)
+        } else {
+            Duration::ZERO
+        }
     }
 }

@@ -37,7 +37,7 @@ async fn decide(
     submit: impl Fn(Job),
 ) -> Answer {
     let (mut action, mut pending, mut time_left) = (job.action, job.pending.clone(), job.deadline);
-    let mut first_error = None;
+    let (mut first_error, mut late) = (None, Vec::new());
     for part in parts {
         let (job_of_part, reply) = Job::new(action, part.clone(), time_left);
         submit(job_of_part);
@@ -49,6 +49,7 @@ async fn decide(
             Err(_) if is_shadow(&part) => PendingDecision::default(),
             Err(failure) => {
                 first_error.get_or_insert(failure.error);
+                late.extend(failure.late);
                 failure.pending
             }
         };
@@ -66,7 +67,7 @@ async fn decide(
         }
     }
     match first_error {
-        Some(error) => Err(Failure { error, pending }),
+        Some(error) => Err(Failure { error, pending, late }),
         None => Ok(pending),
     }
 }

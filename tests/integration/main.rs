@@ -25,6 +25,7 @@ mod observing;
 mod operator;
 mod other_servers;
 mod outages;
+mod overload;
 mod properties;
 mod proxies;
 mod quotas;

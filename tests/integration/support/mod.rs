@@ -8,6 +8,7 @@ mod instance;
 mod logs;
 mod proxy;
 mod server;
+mod slow;
 mod twemproxy;
 
 use std::time::{Duration, Instant, UNIX_EPOCH};
@@ -26,6 +27,7 @@ pub(crate) use self::{
     logs::{background_logs, logs},
     proxy::{Mode, Proxy},
     server::{Certificates, Redis, free_port},
+    slow::SlowRedis,
     twemproxy::Twemproxy,
 };
 

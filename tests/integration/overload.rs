@@ -1,0 +1,201 @@
+//! Redis goes on deciding under a flood, while debts are repaid, and from far away.
+//!
+//! The deadline and every delay are four times their usual size, so that a busy machine changes no
+//! count. The benchmark has the same situations on the default deadline.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::{task::JoinSet, time::Instant};
+use tower_redis_rate_limit::{
+    Decision, ErrorKind, OutagePolicy, RateLimiter, RateLimiterBuilder, Rule, Source,
+    bb8_redis::{RedisConnectionManager, bb8::Pool},
+};
+
+use crate::support::*;
+
+const DEADLINE: Duration = Duration::from_secs(1);
+/// What 150 ms is to the default deadline.
+const FAR: Duration = Duration::from_millis(600);
+/// Keys a second.
+const CAPACITY: u32 = 500;
+const SECONDS: u32 = 4;
+
+fn builder(policy: OutagePolicy) -> RateLimiterBuilder {
+    on(&clock()).timeout(DEADLINE).on_outage(policy)
+}
+
+async fn fleet(server: &SlowRedis, instances: usize, policy: OutagePolicy) -> Vec<RateLimiter> {
+    let connect = async |_| builder(policy).connect(server.url()).await.unwrap();
+    join_all((0..instances).map(connect)).await
+}
+
+/// Starts checks at a steady rate, whether or not earlier ones have been answered.
+async fn offer(fleet: &[RateLimiter], rule: &Rule, per_second: u32, callers: u32) -> Vec<Decision> {
+    let (started, mut checks) = (Instant::now(), JoinSet::new());
+    for (number, limiter) in (0..per_second * SECONDS).zip(fleet.iter().cycle()) {
+        let due = started + Duration::from_secs(1) * number / per_second;
+        if due > Instant::now() {
+            tokio::time::sleep_until(due).await;
+        }
+        let (limiter, rule) = (limiter.clone(), rule.clone());
+        checks.spawn(async move { limiter.check(rule, number % callers).await.unwrap() });
+    }
+    checks.join_all().await
+}
+
+fn by_redis(decisions: &[Decision]) -> u32 {
+    decisions.iter().filter(|decision| decision.source() == Source::Store).count() as u32
+}
+
+fn failed_with(decisions: &[Decision], kind: ErrorKind) -> u32 {
+    decisions.iter().filter(|it| it.cause().is_some_and(|cause| cause.kind() == kind)).count()
+        as u32
+}
+
+/// The sum of the counters of the rule `api`, once the fleet has nothing more to send.
+async fn counted(server: &SlowRedis, fleet: &[RateLimiter]) -> usize {
+    server.limit_to(u32::MAX);
+    for limiter in fleet {
+        limiter.flush(ms(60_000)).await.unwrap();
+    }
+    let sum = "local sum = 0
+        for _, key in ipairs(redis.call('KEYS', 'rl:v1:api:*')) do
+            if not key:find(':note:') then sum = sum + redis.call('GET', key) end
+        end
+        return sum";
+    server.redis.try_run(&["EVAL", sum, "0"]).unwrap()
+}
+
+async fn flood(instances: usize, times: u32, policy: OutagePolicy) {
+    let (server, rule) = (SlowRedis::start().await, rule("1000000/hour"));
+    let fleet = fleet(&server, instances, policy).await;
+    server.limit_to(CAPACITY);
+    logs();
+    let decisions = offer(&fleet, &rule, times * CAPACITY, 997).await;
+    let (decided, shed) = (by_redis(&decisions), failed_with(&decisions, ErrorKind::Overloaded));
+    let case = format!("{instances} instances at {times} times: {decided} decided, {shed} shed");
+    assert!(decided >= CAPACITY * SECONDS * 8 / 10, "{case}");
+    assert!(shed >= (decisions.len() as u32 - decided) * 9 / 10, "{case}");
+    let logs = logs();
+    assert!(logs.contains("overloaded") && !logs.contains("unavailable"), "{logs}");
+
+    assert_eq!(counted(&server, &fleet).await, allowed(&decisions), "{case}");
+    for limiter in &fleet {
+        burst(limiter, &rule, "afterwards", 100).await;
+    }
+}
+
+#[tokio::test]
+async fn flood_is_shed_unsent_while_redis_decides_at_its_capacity() {
+    for (instances, times) in [(1, 2), (3, 10), (20, 3)] {
+        flood(instances, times, OutagePolicy::refuse()).await;
+    }
+}
+
+#[tokio::test]
+async fn flood_that_is_limited_locally_does_not_slow_redis_and_is_all_counted() {
+    for (instances, times) in [(1, 3), (20, 3)] {
+        flood(instances, times, OutagePolicy::local()).await;
+    }
+}
+
+#[tokio::test]
+async fn debt_that_is_put_off_in_a_flood_still_holds_its_caller_back() {
+    let (server, rule) = (SlowRedis::start().await, rule("6/hour"));
+    let fleet = fleet(&server, 1, OutagePolicy::local()).await;
+    server.limit_to(CAPACITY);
+    // Each caller's checks are too far apart to be in flight together.
+    let decisions = offer(&fleet, &rule, 4 * CAPACITY, 1_000).await;
+    assert_eq!((allowed(&decisions), counted(&server, &fleet).await), (6_000, 6_000));
+}
+
+#[tokio::test]
+async fn reply_after_the_deadline_is_reconciled_with_what_the_policy_decided() {
+    for (policy, spent, expected) in [(OutagePolicy::refuse(), 0, 0), (OutagePolicy::local(), 1, 2)]
+    {
+        let (server, once) = (SlowRedis::start().await, rule("1/hour"));
+        let fleet = fleet(&server, 1, policy).await;
+        passing(&builder(policy).connect(server.url()).await.unwrap(), &once, "alice", spent).await;
+        // Other replies keep coming until just before the deadline, so this is no outage.
+        server.limit_to(2);
+        let other = Rule::new("other", "9/hour".parse().unwrap());
+        let mut ahead = JoinSet::new();
+        for caller in 0..2 {
+            let (limiter, other) = (fleet[0].clone(), other.clone());
+            ahead.spawn(async move { limiter.check(other, caller).await.map(drop) });
+            tokio::time::sleep(ms(3)).await;
+        }
+        let late = fleet[0].check(&once, "alice").await.unwrap();
+        assert!(late.cause().unwrap().to_string().contains("Redis is answering"), "{late:?}");
+        eventually("the late reply", async || {
+            server.redis.keys().iter().any(|key| key.contains("{t:alice}:note"))
+        })
+        .await;
+        assert_eq!(counted(&server, &fleet).await, expected);
+    }
+}
+
+#[tokio::test]
+async fn fleet_repays_an_outage_once_and_with_spare_capacity_only() {
+    let (mut server, debts) = (SlowRedis::start().await, rule("9/hour"));
+    let fleet = fleet(&server, 24, OutagePolicy::local()).await;
+    server.redis.kill();
+    for limiter in &fleet {
+        eventually("the outage", async || limiter.health().await.is_err()).await;
+        join_all((0..200).map(|caller| limiter.check(&debts, caller))).await;
+    }
+    server.limit_to(4 * CAPACITY);
+    server.redis.revive();
+    for limiter in &fleet {
+        recovered(limiter, "alice").await;
+    }
+    let peeks = join_all((190..200).map(|caller| left(&fleet[0], &debts, caller))).await;
+    assert!(peeks.iter().all(|left| *left < 9), "a caller's own debt comes first");
+    let live = offer(&fleet, &Rule::new("live", "1000/hour".parse().unwrap()), CAPACITY, 997).await;
+    assert!(by_redis(&live) >= CAPACITY * SECONDS * 99 / 100, "{}", by_redis(&live));
+    assert_eq!(counted(&server, &fleet).await, 24 * 200);
+}
+
+#[tokio::test]
+async fn distant_redis_decides_whether_it_is_so_from_the_start_or_suddenly() {
+    let test = async |is_sudden: bool, is_pool: bool| {
+        let server = SlowRedis::start().await;
+        server.delay_replies(if is_sudden { Duration::ZERO } else { FAR });
+        let builder = RateLimiter::builder().timeout(DEADLINE);
+        let pool =
+            Pool::builder().build_unchecked(RedisConnectionManager::new(server.url()).unwrap());
+        let limiter =
+            if is_pool { builder.connect(pool).await } else { builder.connect(server.url()).await };
+        let (fleet, rule) = ([limiter.unwrap()], rule("1000/4s"));
+        passing(&fleet[0], &rule, "first", 1).await;
+        server.delay_replies(FAR);
+        let decided = by_redis(&offer(&fleet, &rule, 200, 997).await);
+        assert!(decided >= 200 * SECONDS * 97 / 100, "{is_sudden} {is_pool}: {decided}");
+    };
+    tokio::join!(test(false, false), test(true, false), test(false, true));
+}
+
+#[tokio::test]
+async fn breaker_closes_only_onto_a_connection_that_is_ready_for_checks() {
+    logs();
+    let (server, rule) = (SlowRedis::start().await, rule("9/hour"));
+    let limiter = builder(OutagePolicy::refuse()).connect(server.url()).await.unwrap();
+    server.delay_replies(DEADLINE * 5 / 4);
+    assert!(limiter.check(&rule, "alice").await.unwrap().cause().is_some());
+    server.redis.reset_calls();
+    eventually("two probes", async || {
+        assert!(limiter.check(&rule, "bob").await.unwrap().cause().is_some());
+        server.redis.calls("evalsha") >= 2
+    })
+    .await;
+    assert!(server.redis.keys().iter().all(|key| !key.contains("bob")), "the breaker has closed");
+
+    // Connecting takes two round trips, which is more than the deadline.
+    server.delay_replies(FAR);
+    let node = server.url().replace("redis://", "");
+    eventually("the breaker", async || background_logs(&node).contains("Redis is back")).await;
+    for _ in 0..4 {
+        burst(&limiter, &rule, "carol", 1).await;
+    }
+}

@@ -1,7 +1,7 @@
 //! tower-redis-rate-limit side by side with other limiters. docs/performance.md has the method.
 //!
 //! Arguments name the parts to run; with none, all run. `ROUNDS` and `RUN_SECONDS` set their length,
-//! `ONLY` keeps the contenders that it names, with `;` between them, and `CHART` is a path for the chart.
+//! `ONLY` keeps the contenders that it names, with `;` between them, and `CHARTS` is a folder for the charts.
 //! `PROFILES` is a folder in which the part `instructions` keeps callgrind's files.
 
 mod contenders;
@@ -10,6 +10,7 @@ mod instructions;
 mod latency;
 mod load;
 mod ours;
+mod overload;
 mod race;
 mod recipe;
 mod recovery;
@@ -35,8 +36,17 @@ use crate::{
 };
 
 const CHARTED: [&str; 4] = ["hot", "zipf", "uniform", "flood"];
-const OTHER_PARTS: [&str; 6] =
-    ["instructions", "wrk", "redis-memory", "process-memory", "recovery", "latency"];
+const OTHER_PARTS: [&str; 9] = [
+    "instructions",
+    "wrk",
+    "redis-memory",
+    "process-memory",
+    "recovery",
+    "latency",
+    "overload",
+    "repayment",
+    "late-replies",
+];
 
 fn main() -> Result<()> {
     let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().install_recorder()?;
@@ -106,8 +116,8 @@ async fn run(parts: &[&str]) -> Result<()> {
         report::print(race.title, &scores);
         charted.extend(CHARTED.contains(&part).then_some((race.title, scores)));
     }
-    if let Ok(path) = env::var("CHART") {
-        std::fs::write(path, report::chart(&charted))?;
+    if !charted.is_empty() {
+        save_chart("performance.svg", &report::chart(&charted))?;
     }
     if is_chosen("wrk") {
         served::compare(
@@ -130,7 +140,7 @@ async fn run(parts: &[&str]) -> Result<()> {
     if is_chosen("latency") {
         latency::compare(
             &redis,
-            &[NoDelay, FromUrl, Ours, Multiplexed],
+            &[NoDelay, FromUrl, Ours, Released, Multiplexed],
             Work::One(QUOTA),
             &zipf,
             rounds,
@@ -144,7 +154,21 @@ async fn run(parts: &[&str]) -> Result<()> {
     if is_chosen("recovery") {
         recovery::measure(&redis).await?;
     }
+    if is_chosen("overload") {
+        save_chart("overload.svg", &report::curves(&overload::flood(4 * duration).await?))?;
+    }
+    if is_chosen("repayment") {
+        overload::repayment().await?;
+    }
+    if is_chosen("late-replies") {
+        overload::late_replies(4 * duration).await?;
+    }
     Ok(())
+}
+
+fn save_chart(name: &str, svg: &str) -> Result<()> {
+    let Some(folder) = env::var_os("CHARTS") else { return Ok(()) };
+    Ok(std::fs::write(std::path::Path::new(&folder).join(name), svg)?)
 }
 
 fn races(
@@ -175,7 +199,7 @@ fn races(
         let port = delayed(redis.port, Duration::from_millis(millis))?;
         anyhow::Ok(Race {
             url: format!("redis://127.0.0.1:{port}"),
-            contenders: vec![Ours, FromUrl, Crate, Multiplexed, NoDelay, Pooled],
+            contenders: vec![Ours, FromUrl, Released, Crate, Multiplexed, NoDelay, Pooled],
             ..race(title, zipf)
         })
     };

@@ -5,13 +5,18 @@ use std::{
     net::{Shutdown, TcpListener, TcpStream},
     path::PathBuf,
     process::{Child, Command, Stdio},
-    sync::mpsc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        mpsc,
+    },
     thread,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use redis::FromRedisValue;
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 /// Killed on drop.
@@ -96,9 +101,10 @@ impl Redis {
 
     /// Stops the process with its sockets open, or lets it go on.
     pub fn set_frozen(&self, is_frozen: bool) -> Result<()> {
-        let (signal, id) =
-            (if is_frozen { "-STOP" } else { "-CONT" }, self.process.0.id().to_string());
-        ensure!(Command::new("kill").args([signal, &id]).status()?.success());
+        kill_process(
+            Pid::from_child(&self.process.0),
+            if is_frozen { Signal::STOP } else { Signal::CONT },
+        )?;
         Ok(())
     }
 
@@ -128,38 +134,91 @@ impl Redis {
         Ok(self.info("used_cpu_sys:")? + self.info("used_cpu_user:")?)
     }
 
-    /// The sum of all keys but the one that `connect` probes with. They must be plain counters.
+    /// The sum of all keys but notes and probes. They must be plain counters.
     pub fn total(&self) -> Result<u64> {
         let script = "local sum = 0
             for _, key in ipairs(redis.call('KEYS', '*')) do
-                if not key:find(':~') then sum = sum + redis.call('GET', key) end
+                if not (key:find(':~') or key:find(':note:')) then sum = sum + redis.call('GET', key) end
             end
             return sum";
         self.run(&["EVAL", script, "0"])
     }
 }
 
+/// Stops and continues a Redis in turn, until it is dropped.
+pub struct Throttle(Arc<AtomicBool>, Option<thread::JoinHandle<()>>);
+
+impl Throttle {
+    const CYCLE: Duration = Duration::from_millis(10);
+
+    /// Redis gets `share` of one core, by the CPU time that it has used.
+    pub fn start(redis: &Redis, share: f64) -> Result<Self> {
+        let (id, is_over) = (Pid::from_child(&redis.process.0), Arc::new(AtomicBool::new(false)));
+        let path = format!("/proc/{}/schedstat", redis.process.0.id());
+        let cpu_time = move || {
+            let text = std::fs::read_to_string(&path).ok()?;
+            text.split(' ').next()?.parse().ok().map(Duration::from_nanos)
+        };
+        let mut used = cpu_time().context("throttling needs Linux's /proc")?;
+        let is_dropped = is_over.clone();
+        let thread = thread::spawn(move || {
+            let mut paid_until = Instant::now();
+            while !is_dropped.load(Relaxed) {
+                thread::sleep(Self::CYCLE.mul_f64(share));
+                let _ = kill_process(id, Signal::STOP);
+                thread::sleep(Self::CYCLE / 10);
+                let before = std::mem::replace(&mut used, cpu_time().unwrap_or_default());
+                // Time in which it was idle is not saved up.
+                paid_until = paid_until.max(Instant::now() - Self::CYCLE);
+                paid_until += used.saturating_sub(before).div_f64(share);
+                thread::sleep(paid_until.saturating_duration_since(Instant::now()));
+                let _ = kill_process(id, Signal::CONT);
+            }
+        });
+        Ok(Self(is_over, Some(thread)))
+    }
+}
+
+impl Drop for Throttle {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+        self.1.take().map(thread::JoinHandle::join);
+    }
+}
+
 /// The port of a proxy that adds `round_trip` on the way to `port`, with no limit on bandwidth.
 pub fn delayed(port: u16, round_trip: Duration) -> Result<u16> {
+    let each_way = Arc::new(AtomicU64::new(u64::try_from(round_trip.as_micros() / 2)?));
+    proxy(port, each_way.clone(), each_way)
+}
+
+/// The port of a proxy, and by how many microseconds it delays replies.
+pub fn adjustable_delay(port: u16) -> Result<(u16, Arc<AtomicU64>)> {
+    let replies = Arc::<AtomicU64>::default();
+    Ok((proxy(port, Arc::default(), replies.clone())?, replies))
+}
+
+fn proxy(port: u16, commands: Arc<AtomicU64>, replies: Arc<AtomicU64>) -> Result<u16> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let own_port = listener.local_addr()?.port();
     thread::spawn(move || -> Result<()> {
         for client in listener.incoming() {
             let (client, server) = (client?, TcpStream::connect(("127.0.0.1", port))?);
-            relay(client.try_clone()?, server.try_clone()?, round_trip / 2)?;
-            relay(server, client, round_trip / 2)?;
+            relay(client.try_clone()?, server.try_clone()?, commands.clone())?;
+            relay(server, client, replies.clone())?;
         }
         Ok(())
     });
     Ok(own_port)
 }
 
-fn relay(mut from: TcpStream, mut to: TcpStream, delay: Duration) -> Result<()> {
+fn relay(mut from: TcpStream, mut to: TcpStream, delay_micros: Arc<AtomicU64>) -> Result<()> {
     to.set_nodelay(true)?;
     let (sender, receiver) = mpsc::channel::<(Instant, Vec<u8>)>();
     thread::spawn(move || {
         let mut buffer = vec![0; 1 << 16];
         while let Ok(length @ 1..) = from.read(&mut buffer) {
+            let delay = Duration::from_micros(delay_micros.load(Relaxed));
             let _ = sender.send((Instant::now() + delay, buffer[..length].to_vec()));
         }
     });

@@ -30,7 +30,7 @@ impl Definition for Concurrency {
     type Counter = TakenSlots;
 
     const SCRIPT: Script = Script {
-        source: include_str!("../../lua/concurrency.lua"),
+        source: include_str!("../../lua/general/concurrency.lua"),
         windows: Windows::Unused,
         weight: 4,
         refund_weight: 4,

@@ -40,7 +40,7 @@ impl Definition for FixedWindow {
     type Counter = OpenWindows;
 
     const SCRIPT: Script = Script {
-        source: include_str!("../../lua/fixed_window.lua"),
+        source: include_str!("../../lua/general/fixed_window.lua"),
         windows: Windows::InKey,
         weight: 1,
         refund_weight: 1,

@@ -11,8 +11,10 @@ impl Definition for LeakyBucket {
     type Usage = TokenBucket;
     type Counter = Self;
 
-    const SCRIPT: Script =
-        Script { source: include_str!("../../lua/leaky_bucket.lua"), ..TokenBucket::SCRIPT };
+    const SCRIPT: Script = Script {
+        source: include_str!("../../lua/general/leaky_bucket.lua"),
+        ..TokenBucket::SCRIPT
+    };
 
     fn read_stored(stored: &Stored, limit: &Limit, now: u64) -> TokenBucket {
         TokenBucket::read_stored(stored, limit, now)

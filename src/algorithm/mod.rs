@@ -1,4 +1,4 @@
-//! The algorithms. Each has one file here and a twin in `lua/`, and they must agree.
+//! The algorithms. Each has one file here and a twin in `lua/general/`, and they must agree.
 //!
 //! Times are in milliseconds since the Unix epoch, and amounts are in units of cost.
 

@@ -40,7 +40,7 @@ impl Definition for SlidingLog {
     type Counter = Entries;
 
     const SCRIPT: Script = Script {
-        source: include_str!("../../lua/sliding_log.lua"),
+        source: include_str!("../../lua/general/sliding_log.lua"),
         windows: Windows::Unused,
         weight: 4,
         refund_weight: 32,

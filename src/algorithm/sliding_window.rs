@@ -19,7 +19,7 @@ impl Definition for SlidingWindow {
     type Counter = Self;
 
     const SCRIPT: Script = Script {
-        source: include_str!("../../lua/sliding_window.lua"),
+        source: include_str!("../../lua/general/sliding_window.lua"),
         windows: Windows::InValue,
         weight: 1,
         refund_weight: 1,

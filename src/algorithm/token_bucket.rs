@@ -35,7 +35,7 @@ impl Definition for TokenBucket {
     type Counter = Self;
 
     const SCRIPT: Script = Script {
-        source: include_str!("../../lua/token_bucket.lua"),
+        source: include_str!("../../lua/general/token_bucket.lua"),
         windows: Windows::Unused,
         weight: 1,
         refund_weight: 1,

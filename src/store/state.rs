@@ -6,10 +6,10 @@ use crate::{
     model::{Algorithm, Lock, Lockout, Outcome, Quota, Receipt},
 };
 
-/// Debt stops here. `lua/adjust.lua` has the same figure.
+/// Debt stops here. `lua/general/adjust.lua` has the same figure.
 pub(super) const MAX_USAGE: u64 = 2 * Quota::MAX_COUNT;
 
-/// Its lockout is the twin of `lua/lockout.lua`.
+/// Its lockout is the twin of `lua/general/lockout.lua`.
 #[derive(Clone)]
 pub(super) struct State {
     pub(super) counter: AnyCounter,

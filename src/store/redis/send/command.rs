@@ -1,4 +1,4 @@
-//! Writes a batch as the command that `lua/driver.lua` takes.
+//! Writes a batch as the command that `lua/general/driver.lua` takes.
 
 use redis::Cmd;
 

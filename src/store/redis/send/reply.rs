@@ -1,4 +1,4 @@
-//! Reads the script's reply, which the head of `lua/driver.lua` describes, and answers the jobs.
+//! Reads the script's reply, which the head of `lua/general/driver.lua` describes, and answers the jobs.
 
 use std::{iter::Peekable, slice, time::Duration};
 

@@ -4,14 +4,14 @@ use std::sync::LazyLock;
 
 use crate::{algorithm, model::Algorithm};
 
-const DIGITS: &str = include_str!("../../../../lua/digits.lua");
+const DIGITS: &str = include_str!("../../../../lua/general/digits.lua");
 const SHARED_MODULES: [(&str, &str); 4] = [
-    ("adjust", include_str!("../../../../lua/adjust.lua")),
-    ("steps", include_str!("../../../../lua/steps.lua")),
-    ("stored", include_str!("../../../../lua/stored.lua")),
-    ("lockout", include_str!("../../../../lua/lockout.lua")),
+    ("adjust", include_str!("../../../../lua/general/adjust.lua")),
+    ("steps", include_str!("../../../../lua/general/steps.lua")),
+    ("stored", include_str!("../../../../lua/general/stored.lua")),
+    ("lockout", include_str!("../../../../lua/general/lockout.lua")),
 ];
-const DRIVER: &str = include_str!("../../../../lua/driver.lua");
+const DRIVER: &str = include_str!("../../../../lua/general/driver.lua");
 
 pub(crate) struct Script {
     pub(crate) source: String,

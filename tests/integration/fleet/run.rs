@@ -348,7 +348,8 @@ impl Fleet<'_> {
 
         let least = self.model.used(counter, &spec, now, |charge| charge.least);
         let mut most = self.model.used(counter, &spec, now, |charge| charge.most);
-        if spec.is_leased && most > 0 {
+        // An order that is placed at the end of one window can be paid for in the next.
+        if spec.is_leased && self.model.charges.iter().any(|charge| charge.counter == counter) {
             most += INSTANCES as u64 * MAX_LEASED + self.link_failures * MAX_ORDER;
         }
         if !(least..=most).contains(&used) {

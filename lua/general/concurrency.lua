@@ -9,31 +9,26 @@ local call, stored = redis.call, import('stored')
 return function(rule)
   local taken
 
-  local function read(key)
+  function rule.read(key)
     taken = call('ZCOUNT', key, digits[rule.now + 1], '+inf')
     return taken
   end
 
-  local function lifetime()
+  function rule.lifetime()
     return rule.period + rule.grace
   end
 
-  local function spend(key)
+  function rule.spend(key)
     call('ZADD', key, digits[rule.now + rule.period], rule.slot)
     stored.trim(key, rule.now)
-    call('PEXPIRE', key, digits[lifetime()])
+    call('PEXPIRE', key, digits[rule.lifetime()])
+  end
+
+  function rule.report()
     return taken
   end
 
-  return read, spend, function()
-    rule.lifetime = lifetime
-
-    function rule.report()
-      return taken
-    end
-
-    function rule.refund(key)
-      call('ZREM', key, rule.slot)
-    end
+  function rule.refund(key)
+    call('ZREM', key, rule.slot)
   end
 end

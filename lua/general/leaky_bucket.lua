@@ -4,20 +4,16 @@
 -- Rule, stored value and reply: those of token_bucket.lua, whose arithmetic this shares.
 
 return function(rule)
-  local read, spend, complete = import('token-bucket')(rule)
+  import('token-bucket')(rule)
+  local refund = rule.refund
 
-  return read, spend, function()
-    complete()
-    local refund = rule.refund
-
-    -- Only the last place in the queue is given back. Shortening the queue for any other would
-    -- hand out a time that a later request already has.
-    function rule.refund(key)
-      local _, whole, part = rule.report()
-      local left_whole, left_part = rule.level_left_by_charge()
-      if left_whole == whole and left_part == part then
-        refund(key)
-      end
+  -- Only the last place in the queue is given back. Shortening the queue for any other would hand
+  -- out a time that a later request already has.
+  function rule.refund(key)
+    local _, whole, part = rule.report()
+    local left_whole, left_part = rule.level_left_by_charge()
+    if left_whole == whole and left_part == part then
+      refund(key)
     end
   end
 end

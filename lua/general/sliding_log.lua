@@ -51,7 +51,7 @@ return function(rule)
   -- `at` is the time under which a charge is stored. A log is obsolete if no entry of it is live.
   local used, at, newest, oldest, is_obsolete
 
-  local function read(key)
+  function rule.read(key)
     newest = entry_at_rank(key, -1)
     is_obsolete = newest and (newest.at <= now - period or newest.at > rule.horizon)
     if not newest or is_obsolete then
@@ -64,7 +64,7 @@ return function(rule)
     return used
   end
 
-  local function lifetime(key)
+  function rule.lifetime(key)
     -- The running total is at least the number of entries, which saves short logs a command.
     local entries = newest and newest.finish > LONG_LOG and call('ZCARD', key) or 0
     local extra = 0
@@ -91,7 +91,7 @@ return function(rule)
     return first, low
   end
 
-  local function report(key, missing)
+  function rule.report(key, missing)
     local frees = oldest and oldest.at or 0
     if missing > (oldest and oldest.finish - oldest.start or 0) then
       local _, rank = search(key, missing, missing)
@@ -100,7 +100,7 @@ return function(rule)
     return used, newest and newest.at or 0, frees
   end
 
-  local function spend(key, amount)
+  function rule.spend(key, amount)
     if is_obsolete then
       call('UNLINK', key)
       -- A migrating Cluster node takes no new key. Its own error would have the client try again
@@ -117,64 +117,59 @@ return function(rule)
       add(key, at, newest.finish, newest.finish + amount)
       stored.trim(key, at - period)
     end
-    call('PEXPIRE', key, digits[lifetime(key)])
-    return report(key, 0)
+    call('PEXPIRE', key, digits[rule.lifetime(key)])
   end
 
-  return read, spend, function()
-    rule.lifetime, rule.report = lifetime, report
-
-    -- Adds `change` units at the time of the charge, and renumbers the entries after it.
-    -- `found` has the entries from that time on.
-    local function renumber(key, found, change)
-      local charged_at, first = rule.charge.at, entry(found, 1)
-      call('ZREMRANGEBYRANK', key, digits[-#found / 2], '-1')
-      if first.at > charged_at then
-        add(key, charged_at, first.start, first.start + change)
-      end
-      for index = 1, #found, 2 do
-        local moved = entry(found, index)
-        local start = moved.at == charged_at and moved.start or moved.start + change
-        add(key, moved.at, start, moved.finish + change)
-      end
+  -- Adds `change` units at the time of the charge, and renumbers the entries after it.
+  -- `found` has the entries from that time on.
+  local function renumber(key, found, change)
+    local charged_at, first = rule.charge.at, entry(found, 1)
+    call('ZREMRANGEBYRANK', key, digits[-#found / 2], '-1')
+    if first.at > charged_at then
+      add(key, charged_at, first.start, first.start + change)
     end
-
-    function rule.repay(key, amount)
-      local charged_at = math.min(rule.charge.at, at)
-      if charged_at <= at - period then
-        return
-      elseif not newest or newest.at <= charged_at then
-        at = charged_at
-        spend(key, amount)
-        return
-      end
-      local found = entries_since(key, charged_at, MAX_RENUMBERED + 2)
-      if #found / 2 <= MAX_RENUMBERED + 1 then
-        renumber(key, found, amount)
-        call('PEXPIRE', key, digits[lifetime(key)])
-      else
-        at = newest.at
-        spend(key, amount)
-      end
+    for index = 1, #found, 2 do
+      local moved = entry(found, index)
+      local start = moved.at == charged_at and moved.start or moved.start + change
+      add(key, moved.at, start, moved.finish + change)
     end
+  end
 
-    function rule.refund(key)
-      local cost, charged_at = rule.cost, rule.charge.at
-      if used == 0 or charged_at <= at - period then
-        return
-      end
-      local found = entries_since(key, charged_at, MAX_RENUMBERED + 2)
-      local own = entry(found, 1)
-      local holds_charge = own and own.at == charged_at and own.finish - own.start >= cost
-      if holds_charge and #found / 2 <= MAX_RENUMBERED + 1 then
-        renumber(key, found, -cost)
-      else
-        local first, rank = search(key, cost, math.min(cost, MAX_DROPPED))
-        local last = entry_at_rank(key, rank)
-        call('ZREMRANGEBYRANK', key, digits[first], digits[rank])
-        add(key, last.at, oldest.start + cost, last.finish)
-      end
-      call('PEXPIRE', key, digits[lifetime(key)])
+  function rule.repay(key, amount)
+    local charged_at = math.min(rule.charge.at, at)
+    if charged_at <= at - period then
+      return
+    elseif not newest or newest.at <= charged_at then
+      at = charged_at
+      rule.spend(key, amount)
+      return
     end
+    local found = entries_since(key, charged_at, MAX_RENUMBERED + 2)
+    if #found / 2 <= MAX_RENUMBERED + 1 then
+      renumber(key, found, amount)
+      call('PEXPIRE', key, digits[rule.lifetime(key)])
+    else
+      at = newest.at
+      rule.spend(key, amount)
+    end
+  end
+
+  function rule.refund(key)
+    local cost, charged_at = rule.cost, rule.charge.at
+    if used == 0 or charged_at <= at - period then
+      return
+    end
+    local found = entries_since(key, charged_at, MAX_RENUMBERED + 2)
+    local own = entry(found, 1)
+    local holds_charge = own and own.at == charged_at and own.finish - own.start >= cost
+    if holds_charge and #found / 2 <= MAX_RENUMBERED + 1 then
+      renumber(key, found, -cost)
+    else
+      local first, rank = search(key, cost, math.min(cost, MAX_DROPPED))
+      local last = entry_at_rank(key, rank)
+      call('ZREMRANGEBYRANK', key, digits[first], digits[rank])
+      add(key, last.at, oldest.start + cost, last.finish)
+    end
+    call('PEXPIRE', key, digits[rule.lifetime(key)])
   end
 end

@@ -11,7 +11,7 @@ return function(rule)
   local period, present = rule.period, rule.window
   local window, ends, current, previous
 
-  local function read(key)
+  function rule.read(key)
     window, current, previous = stored.read(key, '^(%d+):(%d+):(%d+)$')
     -- Another instance may have stored a later window, if the clock has stepped back since.
     local starts = window and rule.window_end + (window - present - 1) * period
@@ -26,41 +26,36 @@ return function(rule)
     return current + share + (remainder > 0 and 1 or 0)
   end
 
-  local function lifetime()
+  function rule.lifetime()
     return ends + period - rule.now + rule.grace
   end
 
   local function write(key, new_current, new_previous)
     local value = string.format('%d:%d:%d', window, new_current, new_previous)
-    redis.call('SET', key, value, 'PX', digits[lifetime()])
+    redis.call('SET', key, value, 'PX', digits[rule.lifetime()])
   end
 
-  local function spend(key, amount)
+  function rule.spend(key, amount)
     write(key, current + amount, previous)
+  end
+
+  function rule.report()
     return ends, current, previous
   end
 
-  return read, spend, function()
-    rule.lifetime = lifetime
-
-    function rule.report()
-      return ends, current, previous
+  function rule.repay(key, amount)
+    if rule.charge.window >= window then
+      write(key, current + amount, previous)
+    elseif rule.charge.window == window - 1 then
+      write(key, current, previous + amount)
     end
+  end
 
-    function rule.repay(key, amount)
-      if rule.charge.window >= window then
-        write(key, current + amount, previous)
-      elseif rule.charge.window == window - 1 then
-        write(key, current, previous + amount)
-      end
-    end
-
-    function rule.refund(key)
-      if rule.charge.window == window then
-        write(key, max(0, current - rule.cost), previous)
-      elseif rule.charge.window == window - 1 then
-        write(key, current, max(0, previous - rule.cost))
-      end
+  function rule.refund(key)
+    if rule.charge.window == window then
+      write(key, max(0, current - rule.cost), previous)
+    elseif rule.charge.window == window - 1 then
+      write(key, current, max(0, previous - rule.cost))
     end
   end
 end

@@ -36,7 +36,7 @@ return function(rule)
     return left_whole, left_part
   end
 
-  local function read(key)
+  function rule.read(key)
     local value = call('GET', key)
     if value then
       at, whole, part, count = match(value, '^(%d+):(%d+):(%d+):(%d+)$')
@@ -69,35 +69,32 @@ return function(rule)
     call('SET', key, value, 'PX', digits[lifetime(new_whole)])
   end
 
-  local function spend(key, amount)
+  function rule.spend(key, amount)
     write(key, whole + amount, part)
+  end
+
+  function rule.report()
     return at, whole, part, count
   end
 
-  return read, spend, function()
-    function rule.report()
-      return at, whole, part, count
-    end
+  function rule.lifetime()
+    return lifetime(whole)
+  end
 
-    function rule.lifetime()
-      return lifetime(whole)
-    end
+  -- The level now, had nothing been spent since the charge that is being refunded.
+  function rule.level_left_by_charge()
+    return refill(rule.charge.whole, rule.charge.part, math.max(0, at - rule.charge.at))
+  end
 
-    -- The level now, had nothing been spent since the charge that is being refunded.
-    function rule.level_left_by_charge()
-      return refill(rule.charge.whole, rule.charge.part, math.max(0, at - rule.charge.at))
+  -- What the refill has already made good is not given a second time.
+  function rule.refund(key)
+    local refund_whole, refund_part = rule.level_left_by_charge()
+    if refund_whole >= rule.cost then
+      refund_whole, refund_part = rule.cost, 0
     end
-
-    -- What the refill has already made good is not given a second time.
-    function rule.refund(key)
-      local refund_whole, refund_part = rule.level_left_by_charge()
-      if refund_whole >= rule.cost then
-        refund_whole, refund_part = rule.cost, 0
-      end
-      if refund_whole > 0 or refund_part > 0 then
-        -- With no time elapsed, `refill` only borrows a token for the part, and stops at 0.
-        write(key, refill(whole - refund_whole, part - refund_part, 0))
-      end
+    if refund_whole > 0 or refund_part > 0 then
+      -- With no time elapsed, `refill` only borrows a token for the part, and stops at 0.
+      write(key, refill(whole - refund_whole, part - refund_part, 0))
     end
   end
 end

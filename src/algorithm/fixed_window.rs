@@ -22,7 +22,7 @@ pub(crate) struct FixedWindow {
 pub(crate) struct OpenWindows(SmallVec<[FixedWindow; 1]>);
 
 impl FixedWindow {
-    fn new(used: u64, window: Window) -> Self {
+    pub(crate) fn new(used: u64, window: Window) -> Self {
         Self { used, ends: window.end, is_numbered: window.number.is_some() }
     }
 }

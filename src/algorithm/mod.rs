@@ -12,7 +12,7 @@ mod token_bucket;
 
 use std::ops::{Deref, DerefMut};
 
-pub(crate) use self::limit::Limit;
+pub(crate) use self::{fixed_window::FixedWindow, limit::Limit};
 use crate::model::{Algorithm, Receipt, Window, with_algorithms};
 
 /// What an algorithm's file provides, for a type with the name of its [`Algorithm`] variant.

@@ -1,6 +1,6 @@
 //! The store's time, which does not run backwards.
 
-/// A longer step back is taken as a clock being put right. `lua/general/driver.lua` has the same figure.
+/// A longer step back is taken as a clock being put right. Both scripts have the same figure.
 const MAX_STEP_BACK_MS: u64 = 60_000;
 
 /// The time at which a store decides, in milliseconds since the Unix epoch.

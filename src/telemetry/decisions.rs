@@ -1,14 +1,14 @@
-//! The counters on a request's path, with the handles that spare it a lookup in the recorder.
+//! The metrics on a request's path, with the handles that spare it a lookup in the recorder.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     collections::HashSet,
     sync::{Arc, LazyLock},
     time::{Duration, Instant},
 };
 
 use foldhash::HashMap;
-use metrics::{Counter, counter};
+use metrics::{Counter, Histogram, counter, histogram};
 use parking_lot::RwLock;
 
 use crate::model::{Rule, Source};
@@ -46,14 +46,46 @@ enum Series {
     Bans,
 }
 
-struct Handle {
-    counter: Counter,
+struct Handle<T> {
+    metric: Option<T>,
     uses: u32,
     since: Instant,
 }
 
+impl<T> Handle<T> {
+    fn new(now: Instant) -> Self {
+        Self { metric: None, uses: 0, since: now }
+    }
+
+    fn get(&mut self, now: Instant, look_up: impl FnOnce() -> T) -> &T {
+        if now > self.since + HANDLE_LIFE {
+            *self = Self::new(now);
+        }
+        if self.uses < BUSY {
+            (self.metric, self.uses) = (None, self.uses + 1);
+        }
+        self.metric.get_or_insert_with(look_up)
+    }
+}
+
 thread_local! {
-    static HANDLES: RefCell<HashMap<Series, Handle>> = RefCell::default();
+    static HANDLES: RefCell<HashMap<Series, Handle<Counter>>> = RefCell::default();
+    static BATCHES: Cell<Option<Handle<[Histogram; 2]>>> = const { Cell::new(None) };
+}
+
+pub(crate) fn answered(checks: usize, latency: Duration, now: Instant) {
+    // Fails only while the thread ends.
+    let _ = BATCHES.try_with(|kept| {
+        let mut handle = kept.take().unwrap_or_else(|| Handle::new(now));
+        let [size, seconds] = handle.get(now, batch_histograms);
+        size.record(checks as f64);
+        seconds.record(latency);
+        kept.set(Some(handle));
+    });
+}
+
+pub(super) fn batch_histograms() -> [Histogram; 2] {
+    [histogram!("rate_limit_batch_size"), histogram!("rate_limit_redis_seconds")]
 }
 
 pub(super) fn count(rule: &Rule, verdict: Verdict, source: Source, now: Instant) {
@@ -73,19 +105,11 @@ pub(super) fn count_refund(rule: &Rule, now: Instant) {
 }
 
 fn increment(id: Series, now: Instant, look_up: impl FnOnce() -> Counter) {
-    let count_in = |handles: &mut HashMap<_, Handle>| {
+    let count_in = |handles: &mut HashMap<_, Handle<_>>| {
         if handles.len() >= MAX_HANDLES {
             handles.clear();
         }
-        let unused = || Handle { counter: Counter::noop(), uses: 0, since: now };
-        let handle = handles.entry(id).or_insert_with(unused);
-        if now > handle.since + HANDLE_LIFE {
-            *handle = unused();
-        }
-        if handle.uses < BUSY {
-            (handle.counter, handle.uses) = (look_up(), handle.uses + 1);
-        }
-        handle.counter.increment(1);
+        handles.entry(id).or_insert_with(|| Handle::new(now)).get(now, look_up).increment(1);
     };
     // Fails only while the thread ends, or if the recorder itself makes a decision.
     let _ = HANDLES.try_with(|handles| handles.try_borrow_mut().map(|mut it| count_in(&mut it)));

@@ -30,14 +30,14 @@ impl Throttle {
 mod recorder {
     use std::{
         sync::atomic::{AtomicIsize, Ordering},
-        time::{Duration, Instant},
+        time::Instant,
     };
 
     use metrics::{
         Counter, Unit, counter, describe_counter, describe_gauge, describe_histogram, gauge,
-        histogram,
     };
 
+    pub(crate) use super::decisions::answered;
     use super::decisions::{self, RequestOutcome, Verdict, count};
     use crate::model::{Decision, Error, ErrorKind, PendingDecision, Rule, Source};
 
@@ -63,7 +63,7 @@ mod recorder {
         }
         dropped(0);
         report_unsent();
-        let _ = (histogram!("rate_limit_batch_size"), histogram!("rate_limit_redis_seconds"));
+        let _ = decisions::batch_histograms();
     }
 
     /// An exporter may add a unit to a name that lacks it. It never adds `Count`, and the one
@@ -156,11 +156,6 @@ mod recorder {
         pending.checks().for_each(|check| count(check.rule(), verdict, source, Instant::now()));
     }
 
-    pub(crate) fn answered(checks: usize, latency: Duration) {
-        histogram!("rate_limit_batch_size").record(checks as f64);
-        histogram!("rate_limit_redis_seconds").record(latency);
-    }
-
     /// The sum over all limiters of the process.
     static UNSENT: AtomicIsize = AtomicIsize::new(0);
 
@@ -204,7 +199,7 @@ mod recorder {
 
 #[cfg(not(feature = "metrics"))]
 mod recorder {
-    use std::time::Duration;
+    use std::time::{Duration, Instant};
 
     use crate::model::{Decision, Error, PendingDecision, Rule, Source};
 
@@ -213,7 +208,7 @@ mod recorder {
     pub(crate) fn refunded(_: &Rule) {}
     pub(crate) fn decided(_: &Decision) {}
     pub(crate) fn uncounted(_: &PendingDecision, _: Source) {}
-    pub(crate) fn answered(_: usize, _: Duration) {}
+    pub(crate) fn answered(_: usize, _: Duration, _: Instant) {}
     pub(crate) fn unsent_changed(_: isize) {}
     pub(crate) fn report_unsent() {}
     pub(crate) fn dropped(_: usize) {}

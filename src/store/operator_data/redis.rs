@@ -198,7 +198,14 @@ impl OperatorData for Redis {
         Box::pin(async move {
             let (limit, tag, mut keys) = (Limit::of(&check, now), &check.key, Vec::new());
             let keep = |name: &str| keys.push(name.to_owned());
-            names::each_key(&mut String::new(), &self.settings.prefix, &check, &limit, None, keep);
+            names::each_key(
+                &mut String::new(),
+                &self.settings.prefix,
+                &check,
+                limit.window,
+                None,
+                keep,
+            );
             let stored = match AnyUsage::lowest_live_score(&limit, now) {
                 Some(lowest) => self.stored_set(tag, &keys[0], lowest).await?,
                 None => {

@@ -1,8 +1,8 @@
 //! The names of keys in Redis: format `v1`, as docs/redis-format.md describes it.
 
 use crate::{
-    algorithm::{Limit, Windows, script},
-    model::{Check, Key, Lockout},
+    algorithm::{Windows, script},
+    model::{Check, Key, Lockout, Window},
 };
 
 /// Calls `use_key` with the name of the check's counter, then of its lockout if it has one, and then
@@ -14,7 +14,7 @@ pub(crate) fn each_key(
     name: &mut String,
     prefix: &str,
     check: &Check,
-    limit: &Limit,
+    window: Window,
     noted_by: Option<&str>,
     mut use_key: impl FnMut(&str),
 ) {
@@ -26,15 +26,15 @@ pub(crate) fn each_key(
     name.extend([check.key.text(), "}"]);
     let shared_length = name.len();
 
-    if script(limit.algorithm).windows == Windows::InKey {
+    if script(check.rule.quota().algorithm()).windows == Windows::InKey {
         let mut digits = itoa::Buffer::new();
-        match limit.window.number {
+        match window.number {
             Some(number) => name.extend([":", digits.format(number)]),
-            None => name.extend([":@", digits.format(limit.window.end)]),
+            None => name.extend([":@", digits.format(window.end)]),
         }
     }
     use_key(name);
-    if limit.lockout != Lockout::Off {
+    if check.rule.lockout() != Lockout::Off {
         name.truncate(shared_length);
         name.push_str(":lock");
         use_key(name);

@@ -1,10 +1,13 @@
 //! One runtime's connection to one server.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
-use redis::{Value, aio::MultiplexedConnection};
+use redis::{Cmd, Value, aio::MultiplexedConnection};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{
@@ -197,7 +200,8 @@ impl Connection {
         authenticator.note_login(login)
     }
 
-    fn open(&self) -> Option<MultiplexedConnection> {
+    /// The connection, if it is open and the server has not hung up.
+    pub(crate) fn open(&self) -> Option<MultiplexedConnection> {
         let mut open = self.open.lock();
         let Open { connection, generation, used } = open.as_mut()?;
         let now = Instant::now();
@@ -235,5 +239,6 @@ impl LogsIn for Connection {
 /// A failed call cannot be repeated, since the client does not say if it was sent. But a closed
 /// connection refuses a command at once, and an open one skips a command whose caller has left.
 fn is_closed(connection: &mut MultiplexedConnection) -> bool {
-    matches!(connection.send_packed_command(&redis::cmd("PING")).now_or_never(), Some(Err(_)))
+    static PING: LazyLock<Cmd> = LazyLock::new(|| redis::cmd("PING"));
+    matches!(connection.send_packed_command(&PING).now_or_never(), Some(Err(_)))
 }

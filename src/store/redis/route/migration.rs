@@ -29,9 +29,16 @@ pub(crate) async fn locate(job: &Job, old: &Node) -> Result<Whereabouts, Error> 
     let operation = Operation::new(job, old.server.timing(0).expected);
     let noted_by = job.note().map(|_| settings.ledger.name.as_str());
     for (check, limit) in job.pending.checks().zip(&operation.limits) {
-        names::each_key(&mut String::new(), &settings.prefix, check, limit, noted_by, |key| {
-            pipeline.cmd("PTTL").arg(key);
-        });
+        names::each_key(
+            &mut String::new(),
+            &settings.prefix,
+            check,
+            limit.window,
+            noted_by,
+            |key| {
+                pipeline.cmd("PTTL").arg(key);
+            },
+        );
     }
     let asking = async {
         let mut connection = old.connection(&Handle::current()).get().await?;

@@ -14,10 +14,12 @@ use crate::{
 pub(crate) const MAX_JOBS: usize = u8::MAX as usize;
 
 pub(crate) struct Batch {
-    pub(crate) operations: Vec<Operation>,
-    pub(crate) steps: Vec<Step>,
+    pub(crate) operations: SmallVec<[Operation; 1]>,
+    pub(crate) steps: SmallVec<[Step; 1]>,
     /// For each job, its index in `steps`.
-    pub(crate) step_of_job: Vec<usize>,
+    pub(crate) step_of_job: SmallVec<[usize; 2]>,
+    /// Whether a counter is in more than one step.
+    pub(crate) shares_counters: bool,
     /// The windows that have no number, in the order of the steps. They are left out of the
     /// operations, so that callers with different anchors share one.
     own_windows: Vec<Window>,
@@ -27,7 +29,7 @@ pub(crate) struct Batch {
 #[derive(PartialEq)]
 pub(crate) struct Operation {
     pub(crate) action: Action,
-    pub(crate) limits: SmallVec<[Limit; 2]>,
+    pub(crate) limits: SmallVec<[Limit; 1]>,
     pub(crate) note: Option<Note>,
 }
 
@@ -37,6 +39,8 @@ pub(crate) struct Step {
     pub(crate) operation: usize,
     pub(crate) first_job: usize,
     pub(crate) callers: u8,
+    /// How many checks the steps before it have.
+    pub(crate) first_check: usize,
     /// An index in `own_windows`.
     first_own_window: usize,
 }
@@ -45,13 +49,16 @@ impl Batch {
     /// The batch for at most [`MAX_JOBS`] jobs, with the windows of time `now`.
     pub(crate) fn new(jobs: &[Job], now: u64) -> Self {
         let mut batch = Self {
-            operations: Vec::new(),
+            operations: SmallVec::new(),
+            shares_counters: false,
             own_windows: Vec::new(),
-            steps: Vec::with_capacity(jobs.len()),
-            step_of_job: Vec::with_capacity(jobs.len()),
+            steps: SmallVec::with_capacity(jobs.len()),
+            step_of_job: SmallVec::with_capacity(jobs.len()),
         };
-        // For each counter's hash, the last step that touches it.
-        let mut last_steps = HashMap::<u64, usize>::with_capacity(jobs.len());
+        // For each counter's hash, the last step that touches it. A lone job has no use for that.
+        let is_lone = jobs.len() == 1;
+        let mut last_steps = HashMap::with_capacity(if is_lone { 0 } else { jobs.len() });
+        let mut checks = 0;
         for (index, job) in jobs.iter().enumerate() {
             let step = batch
                 .step_before(job, &jobs[..index])
@@ -59,13 +66,17 @@ impl Batch {
             let step = step.unwrap_or_else(|| {
                 let first_own_window = batch.own_windows.len();
                 let (step, operation) = (batch.steps.len(), batch.operation_for(job, now));
-                last_steps.extend(job.pending.checks().map(|check| (check.counter_hash, step)));
+                for check in job.pending.checks().filter(|_| !is_lone) {
+                    batch.shares_counters |= last_steps.insert(check.counter_hash, step).is_some();
+                }
                 batch.steps.push(Step {
                     operation,
                     first_job: index,
                     callers: 0,
+                    first_check: checks,
                     first_own_window,
                 });
+                checks += job.pending.len();
                 step
             });
             batch.steps[step].callers += 1;
@@ -200,7 +211,7 @@ mod tests {
             let check = |key: &&str| Check::new(Quota::per_second(9), *key).with_cost(*cost);
             Job::new(*action, keys.iter().map(check).collect(), Default::default()).0
         };
-        Batch::new(&jobs.iter().map(job).collect::<Vec<_>>(), 0).step_of_job
+        Batch::new(&jobs.iter().map(job).collect::<Vec<_>>(), 0).step_of_job.to_vec()
     }
 
     #[test]

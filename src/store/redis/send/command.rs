@@ -1,11 +1,12 @@
-//! Writes a batch as the command that `lua/general/driver.lua` takes.
+//! Writes a batch as the command that its script takes.
 
 use redis::Cmd;
 
 use super::{
     batch::{Batch, Operation},
     job::Job,
-    script::SCRIPT,
+    script::Script,
+    totals::Totals,
 };
 use crate::{
     algorithm::Limit,
@@ -21,7 +22,11 @@ use crate::{
 /// Past any real time, and exact in Lua.
 const FOREVER_MS: u64 = 1 << 52;
 
-/// Which of a call's keys are in `KEYS`. Unless all are, they are listed after its other arguments.
+/// Looking for a lost expiry doubles a counter's commands, so a batch with more keys leaves that to
+/// denials, unless they are all one step's.
+const MAX_MENDED_KEYS: usize = 4;
+
+/// Which of a call's keys are in `KEYS`. Unless all are, they are all listed again as arguments.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Declared {
     All,
@@ -36,6 +41,8 @@ pub(crate) struct Command<'a> {
     pub(crate) declared: Declared,
     pub(crate) jobs: &'a [Job],
     pub(crate) batch: &'a Batch,
+    /// Present if the call is for the fixed-window script.
+    pub(crate) totals: Option<&'a Totals>,
     pub(crate) settings: &'a Settings,
     pub(crate) timing: Timing,
 }
@@ -44,13 +51,16 @@ impl Command<'_> {
     /// `EVAL` if it is to carry the script's source, and otherwise `EVALSHA`.
     pub(crate) fn write(&self, with_source: bool) -> Cmd {
         let Batch { operations, steps, .. } = self.batch;
-        let keys: usize = steps.iter().map(|step| operations[step.operation].keys()).sum();
+        let keys = match self.totals {
+            Some(totals) => totals.counters.len(),
+            None => steps.iter().map(|step| operations[step.operation].keys()).sum(),
+        };
 
-        let mut command = Cmd::with_capacity(keys + 5, keys * 72 + 320);
+        let mut command = Cmd::with_capacity(keys + 5, keys * 104 + 160);
         if with_source {
-            command.arg("EVAL").arg(SCRIPT.source.as_str());
+            command.arg("EVAL").arg(self.script().text().source.as_str());
         } else {
-            command.arg("EVALSHA").arg(SCRIPT.sha1.as_str());
+            command.arg("EVALSHA").arg(self.script().text().sha1.as_str());
         }
         let declared = match self.declared {
             Declared::All => keys,
@@ -59,27 +69,57 @@ impl Command<'_> {
         };
         command.arg(declared);
         self.write_keys(&mut command, declared);
-
-        let mut bytes = Vec::with_capacity(512);
-        self.write_operations(&mut bytes);
-        command.arg(bytes.as_slice());
-        bytes.clear();
-        bytes.extend(steps.iter().flat_map(|step| [step.operation as u8 + 1, step.callers]));
-        command.arg(bytes.as_slice());
         if self.declared != Declared::All {
             self.write_keys(&mut command, keys);
         }
+
+        let mut bytes = Vec::with_capacity(keys * 24 + 128);
+        let (from, to) = self.batch.valid_times();
+        write_optional(&mut bytes, self.timing.given);
+        write_numbers(
+            &mut bytes,
+            [self.timing.floor, from, to.min(FOREVER_MS) + self.timing.leeway],
+        );
+        match self.totals {
+            Some(totals) => self.write_totals(&mut bytes, totals),
+            None => self.write_operations(&mut bytes),
+        }
+        command.arg(bytes.as_slice());
         command
+    }
+
+    /// A call that makes this command's server cache the other script, and does nothing else, since its
+    /// windows are right at no time.
+    pub(crate) fn load_other_script(&self) -> Cmd {
+        let (mut command, declared) =
+            (redis::cmd("EVAL"), (self.declared != Declared::None).into());
+        command.arg(self.script().other().text().source.as_str()).arg(declared);
+        self.write_keys(&mut command, declared);
+        command.arg([0_u8; 48].as_slice());
+        command
+    }
+
+    fn script(&self) -> Script {
+        if self.totals.is_some() { Script::FixedWindow } else { Script::General }
     }
 
     /// Writes the first `count` keys.
     fn write_keys(&self, command: &mut Cmd, mut count: usize) {
-        let mut name = String::with_capacity(128);
+        let (mut name, prefix) = (String::with_capacity(128), &self.settings.prefix);
+        if let Some(totals) = self.totals {
+            for total in totals.counters.iter().take(count) {
+                let check = self.jobs[total.job].pending.outcomes()[total.check].check();
+                names::each_key(&mut name, prefix, check, total.window, None, |key| {
+                    command.arg(key);
+                });
+            }
+            return;
+        }
         for step in self.batch.steps.iter().take(count) {
             let job = &self.jobs[step.first_job];
             let noted_by = job.note().map(|_| self.settings.ledger.name.as_str());
             for (check, limit) in job.pending.checks().zip(self.batch.limits(step)) {
-                names::each_key(&mut name, &self.settings.prefix, check, &limit, noted_by, |key| {
+                names::each_key(&mut name, prefix, check, limit.window, noted_by, |key| {
                     if count > 0 {
                         command.arg(key);
                         count -= 1;
@@ -89,11 +129,36 @@ impl Command<'_> {
         }
     }
 
+    /// For `lua/fixed_window.lua`.
+    fn write_totals(&self, bytes: &mut Vec<u8>, Totals { counters, counter_of_check }: &Totals) {
+        bytes.push((counters.len() <= MAX_MENDED_KEYS || self.batch.steps.len() == 1).into());
+        write_index(bytes, counters.len());
+        bytes.push(b'<');
+        bytes.extend(std::iter::repeat_n(b'd', 1 + counters.len()));
+        bytes.push(0);
+
+        let mut written = 0;
+        for run in counters.chunk_by(|one, next| one.terms() == next.terms()) {
+            let (amount, limit, window_end) = run[0].terms();
+            written += run.len();
+            write_index(bytes, written);
+            write_text(bytes, itoa::Buffer::new().format(amount));
+            write_numbers(bytes, [amount, limit, window_end + self.settings.grace_ms]);
+        }
+        for step in &self.batch.steps {
+            let limits = &self.batch.operations[step.operation].limits;
+            bytes.extend([step.callers, limits.len() as u8]);
+            for (limit, counter) in limits.iter().zip(&counter_of_check[step.first_check..]) {
+                write_index(bytes, usize::from(*counter) + 1);
+                write_numbers(bytes, [limit.cost, limit.ceiling]);
+            }
+        }
+    }
+
+    /// For `lua/general/driver.lua`.
     fn write_operations(&self, bytes: &mut Vec<u8>) {
-        let (from, to) = self.batch.valid_times();
-        let to = to.min(FOREVER_MS) + self.timing.leeway;
-        write_optional(bytes, self.timing.given);
-        write_numbers(bytes, [self.timing.floor, from, to, self.settings.grace_ms]);
+        write_numbers(bytes, [self.settings.grace_ms]);
+        bytes.push(self.batch.operations.len() as u8);
         // Operations are numbered in the order of their first steps.
         let mut written = 0;
         for step in &self.batch.steps {
@@ -102,6 +167,9 @@ impl Command<'_> {
                 written += 1;
             }
         }
+        bytes.extend(
+            self.batch.steps.iter().flat_map(|step| [step.operation as u8 + 1, step.callers]),
+        );
     }
 }
 
@@ -161,6 +229,10 @@ fn write_limit(bytes: &mut Vec<u8>, limit: &Limit) {
         bytes,
         [capacity, ceiling, count, period, cost, window.number.unwrap_or(0), window.end],
     );
+}
+
+fn write_index(bytes: &mut Vec<u8>, index: usize) {
+    bytes.extend((index as u16).to_le_bytes());
 }
 
 fn write_text(bytes: &mut Vec<u8>, text: &str) {

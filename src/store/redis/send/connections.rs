@@ -9,6 +9,7 @@
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use super::job::Job;
 use crate::store::redis::connect::{connection::Connection, server::Server};
@@ -37,7 +38,7 @@ struct InFlight {
 
 /// The hashes of a batch's counters.
 struct Counters {
-    all: Vec<u64>,
+    all: SmallVec<[u64; 2]>,
     adjusted: Vec<u64>,
 }
 
@@ -132,7 +133,7 @@ impl Connections {
 impl Counters {
     fn of<'a>(jobs: impl Iterator<Item = &'a Job>) -> Self {
         let mut counters =
-            Self { all: Vec::with_capacity(jobs.size_hint().0), adjusted: Vec::new() };
+            Self { all: SmallVec::with_capacity(jobs.size_hint().0), adjusted: Vec::new() };
         for job in jobs {
             let hashes = || job.pending.checks().map(|check| check.counter_hash);
             counters.all.extend(hashes());

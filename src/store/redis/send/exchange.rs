@@ -2,7 +2,9 @@
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
-use redis::{Pipeline, ServerError, Value};
+use foldhash::HashSet;
+use redis::{Cmd, Pipeline, RedisResult, ServerError, Value, aio::MultiplexedConnection};
+use smallvec::{SmallVec, smallvec};
 use tokio::time::Instant;
 
 use super::{
@@ -10,6 +12,8 @@ use super::{
     command::{Command, Declared},
     job::Job,
     reply::ScriptReply,
+    script::Script,
+    totals::Totals,
 };
 use crate::{
     model::Error,
@@ -29,6 +33,15 @@ use crate::{
 /// A reply is waited for this many deadlines, if the server answers on other connections meanwhile.
 const LATE_REPLY_DEADLINES: u32 = 4;
 
+/// A second call costs about as much as the short script saves on so many charges.
+const MIN_PLAIN_CHARGES: usize = 4;
+
+/// A list that mostly has one item.
+type Few<T> = SmallVec<[T; 1]>;
+
+/// One script call. It has totals if the fixed-window script can run it.
+type Planned = (Batch, Option<Totals>);
+
 /// Keeps the time that the deadlines of an exchange's jobs are on.
 pub(crate) trait Timer: Sync {
     /// Lets the clock beat, and gives its time.
@@ -44,7 +57,7 @@ pub(crate) struct Exchange<'a> {
     timer: &'a dyn Timer,
     now: Duration,
     /// The jobs that are left, with one list for each script call.
-    calls: Vec<Vec<Job>>,
+    calls: Few<Vec<Job>>,
     grouping: Grouping,
     /// How often the server has not had the script.
     script_misses: u32,
@@ -88,7 +101,7 @@ impl<'a> Exchange<'a> {
             timer,
             now: timer.beat(),
             round_trip: None,
-            calls: vec![jobs],
+            calls: smallvec![jobs],
             grouping: Grouping::All,
             script_misses: 0,
             leeway: 0,
@@ -103,8 +116,14 @@ impl<'a> Exchange<'a> {
     pub(crate) async fn run(&mut self) -> Result<(), Interruption> {
         while !self.calls.is_empty() {
             let started = self.now;
-            let connecting = self.wait_for(self.connection.get(), started, Duration::ZERO);
-            let mut connection = connecting.await?.map_err(Interruption::Outage)?;
+            let mut connection = match self.connection.open() {
+                Some(connection) => connection,
+                // Boxing what is rare keeps each worker's task small.
+                None => self
+                    .wait_for(Box::pin(self.connection.get()), started, Duration::ZERO)
+                    .await?
+                    .map_err(Interruption::Outage)?,
+            };
             self.calls.iter_mut().for_each(|jobs| jobs.retain(Job::is_wanted));
             self.split_calls();
             if self.calls.is_empty() {
@@ -112,12 +131,11 @@ impl<'a> Exchange<'a> {
             }
 
             let (timing, sent) = (self.server.timing(self.leeway), Instant::now());
-            let batches: Vec<Batch> =
-                self.calls.iter().map(|jobs| Batch::new(jobs, timing.expected)).collect();
+            let batches: Few<Planned> = self.calls.iter().map(|jobs| plan(jobs, timing)).collect();
             self.sent_event = self.server.settings.ledger.next_event();
-            let pipeline = self.pipeline(&batches, timing);
+            let commands = self.commands(&batches, timing);
             self.calls.iter_mut().flatten().for_each(|job| job.may_have_run = true);
-            let sending = connection.send_packed_commands(&pipeline, 0, pipeline.len());
+            let sending = pin!(send(&mut connection, commands));
             let patience = self.server.settings.timeout * LATE_REPLY_DEADLINES;
             let replies = self.wait_for(sending, started, patience).await?;
             let mut replies = replies
@@ -129,13 +147,17 @@ impl<'a> Exchange<'a> {
             let elapsed = sent.elapsed();
             self.now = self.timer.beat();
             self.round_trip = Some(elapsed.min(self.now - started));
-            telemetry::answered(self.calls.iter().map(Vec::len).sum(), elapsed);
+            telemetry::answered(self.calls.iter().map(Vec::len).sum(), elapsed, sent.into_std());
 
             let is_miss = |reply: &Value| matches!(reply, Value::ServerError(error) if error.code() == "NOSCRIPT");
+            let script_misses = self.script_misses;
             self.script_misses += u32::from(replies.as_slice().iter().any(is_miss));
             let mut outage = None;
-            for (jobs, batch) in std::mem::take(&mut self.calls).into_iter().zip(&batches) {
-                let reply = replies.nth(is_asking(&jobs).into()).unwrap_or_default();
+            let calls = std::mem::take(&mut self.calls).into_iter().zip(&batches);
+            for (index, (jobs, batch)) in calls.enumerate() {
+                let preceding =
+                    usize::from(has_source(index, script_misses)) + usize::from(is_asking(&jobs));
+                let reply = replies.nth(preceding).unwrap_or_default();
                 outage = self.take_reply(jobs, batch, reply, timing).err().or(outage);
             }
             let outage = outage
@@ -153,13 +175,13 @@ impl<'a> Exchange<'a> {
 
     /// Waits for `future`, and fails each job as its deadline passes. After the last, it goes on until
     /// `patience` has passed since `started`, so as to learn what became of them.
-    async fn wait_for<F: Future>(
+    async fn wait_for<F: Future + Unpin>(
         &mut self,
-        future: F,
+        mut future: F,
         started: Duration,
         patience: Duration,
     ) -> Result<F::Output, Interruption> {
-        let (mut future, timeout) = (pin!(future), self.server.settings.timeout);
+        let timeout = self.server.settings.timeout;
         loop {
             let span = self.next_deadline().saturating_sub(self.now).min(interval(timeout));
             if !span.is_zero() {
@@ -226,6 +248,11 @@ impl<'a> Exchange<'a> {
                 last_route = Some(route);
             }
         }
+        if let [jobs] = self.calls.as_mut_slice()
+            && let Some(plain) = take_plain_charges(jobs)
+        {
+            self.calls.insert(0, plain);
+        }
         self.calls.retain(|jobs| !jobs.is_empty());
     }
 
@@ -237,28 +264,30 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    fn pipeline(&self, batches: &[Batch], timing: Timing) -> Pipeline {
-        let mut pipeline = Pipeline::with_capacity(batches.len());
-        for (index, (jobs, batch)) in self.calls.iter().zip(batches).enumerate() {
-            if is_asking(jobs) {
-                pipeline.cmd("ASKING");
-            }
-            // `EVAL` caches the script, so the first call's source serves the others, unless a
-            // proxy sends them to other shards.
-            let with_source = self.script_misses > u32::from(index > 0);
+    fn commands(&self, batches: &[Planned], timing: Timing) -> Few<Cmd> {
+        let mut commands = Few::new();
+        for (index, (jobs, (batch, totals))) in self.calls.iter().zip(batches).enumerate() {
             let declared = jobs.first().map_or(Declared::All, |job| self.declared(job));
-            let command =
-                Command { declared, jobs, batch, settings: &self.server.settings, timing };
-            pipeline.add_command(command.write(with_source));
+            let (totals, settings) = (totals.as_ref(), &self.server.settings);
+            let command = Command { declared, jobs, batch, totals, settings, timing };
+            let with_source = has_source(index, self.script_misses);
+            // If only one script were cached, a check could overtake an adjustment that needs the other.
+            if with_source {
+                commands.push(command.load_other_script());
+            }
+            if is_asking(jobs) {
+                commands.push(redis::cmd("ASKING"));
+            }
+            commands.push(command.write(with_source));
         }
-        pipeline
+        commands
     }
 
     /// Answers the jobs of one call, or keeps them for another try. An error is an outage.
     fn take_reply(
         &mut self,
         mut jobs: Vec<Job>,
-        batch: &Batch,
+        (batch, totals): &Planned,
         reply: Value,
         timing: Timing,
     ) -> Result<(), Error> {
@@ -270,7 +299,9 @@ impl<'a> Exchange<'a> {
             let moment = self.server.observe(reply.time, timing);
             if reply.has_run() {
                 let ledger = (&*self.server.settings.ledger, self.sent_event);
-                for (job, error) in reply.deliver(batch, jobs, moment, ledger, self.now) {
+                for (job, error) in
+                    reply.deliver(batch, totals.as_ref(), jobs, moment, ledger, self.now)
+                {
                     self.take_failed_step(job, error);
                 }
                 return Ok(());
@@ -330,6 +361,54 @@ impl<'a> Exchange<'a> {
     }
 }
 
+/// Gives a reply for each command.
+async fn send(
+    connection: &mut MultiplexedConnection,
+    commands: Few<Cmd>,
+) -> RedisResult<Few<Value>> {
+    if let [only] = commands.as_slice() {
+        return Ok(smallvec![connection.send_packed_command(only).await?]);
+    }
+    let mut pipeline = Pipeline::with_capacity(commands.len());
+    for command in commands {
+        pipeline.add_command(command);
+    }
+    Ok(Box::pin(connection.send_packed_commands(&pipeline, 0, pipeline.len())).await?.into())
+}
+
 fn is_asking(jobs: &[Job]) -> bool {
     jobs.first().is_some_and(|job| job.is_asking)
+}
+
+/// `EVAL` caches a script, so the first call's source serves the others, unless a proxy sends them to
+/// other shards.
+fn has_source(call: usize, script_misses: u32) -> bool {
+    script_misses > u32::from(call > 0)
+}
+
+fn plan(jobs: &[Job], timing: Timing) -> Planned {
+    let batch = Batch::new(jobs, timing.expected);
+    let is_plain = jobs.iter().all(|job| job.script == Script::FixedWindow);
+    let totals = is_plain.then(|| Totals::new(&batch, jobs));
+    (batch, totals)
+}
+
+/// Takes the plain charges out of a mixed call, if enough of them can go first to pay for a call of
+/// their own. None overtakes a job on one of its counters.
+fn take_plain_charges(jobs: &mut Vec<Job>) -> Option<Vec<Job>> {
+    let plain = jobs.iter().filter(|job| job.script == Script::FixedWindow).count();
+    if plain < MIN_PLAIN_CHARGES || plain == jobs.len() {
+        return None;
+    }
+    let mut left_behind = HashSet::default();
+    let goes_first = |job: &mut Job| {
+        let mut counters = job.pending.checks().map(|check| check.counter_hash);
+        let goes =
+            job.script == Script::FixedWindow && counters.all(|it| !left_behind.contains(&it));
+        if !goes {
+            left_behind.extend(job.pending.checks().map(|check| check.counter_hash));
+        }
+        goes
+    };
+    Some(jobs.extract_if(.., goes_first).collect())
 }

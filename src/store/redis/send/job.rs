@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
+use super::script::Script;
 use crate::{
     algorithm::script,
-    model::{Check, Error, PendingDecision, Progress},
+    model::{Algorithm, Check, Error, Lockout, PendingDecision, Progress},
     store::{
         Action, Answer, Failure, QueuedAnswer,
         ledger::{Note, Ticket},
@@ -21,6 +22,8 @@ const ADJUSTMENT_WEIGHT: usize = 8;
 pub(crate) struct Job {
     pub(crate) action: Action,
     pub(crate) pending: PendingDecision,
+    /// The shorter of the scripts that can run it.
+    pub(crate) script: Script,
     /// On the [`RunningClock`](crate::store::redis::deadline::RunningClock) of its queue. Outside a queue, it is
     /// the time that the job has left.
     pub(crate) deadline: Duration,
@@ -53,6 +56,11 @@ impl Job {
         let (answer, reply) = oneshot::channel();
         let job = Self {
             action,
+            script: if action == Action::Charge && pending.checks().all(is_plain) {
+                Script::FixedWindow
+            } else {
+                Script::General
+            },
             weight: pending.checks().map(|check| weigh(action, check)).sum(),
             pending,
             deadline: time_left,
@@ -131,6 +139,14 @@ impl Job {
             let _ = sender.send((answer, self.deadline.saturating_sub(now)));
         }
     }
+}
+
+fn is_plain(check: &Check) -> bool {
+    let rule = &check.rule;
+    rule.quota().algorithm() == Algorithm::FixedWindow
+        && check.cost > 0
+        && rule.lockout() == Lockout::Off
+        && !rule.is_shadow()
 }
 
 fn weigh(action: Action, check: &Check) -> usize {

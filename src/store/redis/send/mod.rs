@@ -14,3 +14,4 @@ mod queue;
 mod reply;
 mod script;
 pub(crate) mod split;
+mod totals;

@@ -232,7 +232,8 @@ impl Node {
             runtime: runtime.clone(),
             state: WorkerState::Starting(thread),
         };
-        runtime.spawn(worker.run(gathers));
+        // Boxed, since tokio copies a task several times.
+        runtime.spawn(Box::pin(worker.run(gathers)));
     }
 
     /// Returns the round trip, if there was a reply.

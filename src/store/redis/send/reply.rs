@@ -1,15 +1,17 @@
-//! Reads the script's reply, which the head of `lua/general/driver.lua` describes, and answers the jobs.
+//! Reads a script's reply, which the head of its file describes, and answers the jobs.
 
 use std::{iter::Peekable, slice, time::Duration};
 
 use redis::Value;
+use smallvec::SmallVec;
 
 use super::{
     batch::{Batch, Step},
     job::Job,
+    totals::{Total, Totals},
 };
 use crate::{
-    algorithm::{AnyUsage, Limit},
+    algorithm::{AnyUsage, FixedWindow, Limit},
     model::{Error, ErrorKind, Lock, Lockout},
     store::{
         judge::{Reading, Readings, judge},
@@ -24,6 +26,9 @@ const UNREADABLE: f64 = -2.0;
 /// The largest integer that a Lua number holds exactly. The script sends none larger.
 const MAX_NUMBER: u64 = 1 << 53;
 
+/// For each step, its counters as they are afterwards.
+type Steps = SmallVec<[Result<Readings, Error>; 1]>;
+
 pub(crate) struct ScriptReply<'a> {
     /// The time that the server's clock showed.
     pub(crate) time: u64,
@@ -33,8 +38,8 @@ pub(crate) struct ScriptReply<'a> {
 
 impl<'a> ScriptReply<'a> {
     pub(crate) fn parse(reply: &'a Value) -> Result<Self, Error> {
-        if let Value::Array(items) = reply
-            && let [Value::BulkString(packed), error_texts @ ..] = items.as_slice()
+        let items = reply.as_sequence().unwrap_or(slice::from_ref(reply));
+        if let [Value::BulkString(packed), error_texts @ ..] = items
             && let ([time, numbers @ ..], []) = packed.as_chunks()
         {
             let (numbers, error_texts) = (numbers.iter().peekable(), error_texts.iter());
@@ -54,18 +59,16 @@ impl<'a> ScriptReply<'a> {
     pub(crate) fn deliver(
         mut self,
         batch: &Batch,
+        totals: Option<&Totals>,
         mut jobs: Vec<Job>,
         moment: Moment,
         (ledger, sent): (&Ledger, u64),
         running_time: Duration,
     ) -> Vec<(Job, Error)> {
-        let read = |step: &Step| self.read_step(batch.limits(step));
-        let mut steps: Vec<Result<Readings, Error>> = batch.steps.iter().map(read).collect();
-        for (job, step) in jobs.iter_mut().zip(&batch.step_of_job) {
-            if let (Ok(readings), true) = (&mut steps[*step], job.action.is_decision()) {
-                judge(job.action, &mut job.pending, readings, moment);
-            }
-        }
+        let steps = match totals {
+            Some(totals) => self.judge_totals(batch, totals, &mut jobs, moment),
+            None => self.judge_steps(batch, &mut jobs, moment),
+        };
         // This comes first, since a caller's next check may already be a local one.
         let (now, received) = (moment.now, ledger.next_event());
         for (step, readings) in batch.steps.iter().zip(&steps) {
@@ -92,23 +95,91 @@ impl<'a> ScriptReply<'a> {
         failed
     }
 
-    fn read_step(&mut self, limits: impl Iterator<Item = Limit>) -> Result<Readings, Error> {
-        if self.skip_marker(FAILED) {
-            return Err(match self.error_texts.next() {
-                Some(Value::BulkString(text)) => errors::from_text(&String::from_utf8_lossy(text)),
-                other => unexpected(&other),
-            });
+    /// For the general script, which reports each step.
+    fn judge_steps(&mut self, batch: &Batch, jobs: &mut [Job], moment: Moment) -> Steps {
+        let mut steps: Steps =
+            batch.steps.iter().map(|step| self.read_step(batch.limits(step))).collect();
+        for (job, step) in jobs.iter_mut().zip(&batch.step_of_job) {
+            if let (Ok(readings), true) = (&mut steps[*step], job.action.is_decision()) {
+                judge(job.action, &mut job.pending, readings, moment);
+            }
         }
-        let mut readings = Readings::new();
+        steps
+    }
+
+    /// For the fixed-window script, which reports each counter. A job finds there what the jobs before
+    /// it have spent.
+    fn judge_totals(
+        &mut self,
+        batch: &Batch,
+        totals: &Totals,
+        jobs: &mut [Job],
+        moment: Moment,
+    ) -> Steps {
+        let read = |total: &Total| match self.take_failure() {
+            Some(error) => Err(error),
+            None => match self.numbers.next() {
+                Some(used) => {
+                    Ok(AnyUsage::FixedWindow(FixedWindow::new(number(used), total.window)))
+                }
+                None => Err(unexpected(&"too short")),
+            },
+        };
+        let mut usages: SmallVec<[Result<AnyUsage, Error>; 1]> =
+            totals.counters.iter().map(read).collect();
+        let counters = |step: &Step| {
+            totals.counter_of_check[step.first_check..].iter().map(|it| usize::from(*it))
+        };
+
+        let mut steps = Steps::with_capacity(batch.steps.len());
+        for (job, step) in jobs.iter_mut().zip(&batch.step_of_job) {
+            if *step == steps.len() {
+                let (step, lock) = (&batch.steps[*step], Lock::default());
+                let mut readings = Readings::new();
+                let read =
+                    batch.limits(step).zip(counters(step)).try_for_each(|(limit, counter)| {
+                        readings.push(Some(Reading {
+                            limit,
+                            usage: usages[counter].clone()?,
+                            lock,
+                        }));
+                        Ok(())
+                    });
+                steps.push(read.map(|()| readings));
+            }
+            let Ok(readings) = &mut steps[*step] else { continue };
+            judge(job.action, &mut job.pending, readings, moment);
+            if batch.shares_counters {
+                for (reading, counter) in
+                    readings.iter().flatten().zip(counters(&batch.steps[*step]))
+                {
+                    usages[counter] = Ok(reading.usage);
+                }
+            }
+        }
+        steps
+    }
+
+    fn take_failure(&mut self) -> Option<Error> {
+        self.skip_marker(FAILED).then(|| match self.error_texts.next() {
+            Some(Value::BulkString(text)) => errors::from_text(&String::from_utf8_lossy(text)),
+            other => unexpected(&other),
+        })
+    }
+
+    fn read_step(&mut self, limits: impl Iterator<Item = Limit>) -> Result<Readings, Error> {
+        let (mut readings, mut failure) = (Readings::new(), None);
         for limit in limits {
-            if self.skip_marker(UNREADABLE) {
+            if let Some(error) = self.take_failure() {
+                failure = failure.or(Some(error));
+            } else if self.skip_marker(UNREADABLE) {
                 readings.push(None);
             } else {
                 let reading = self.read_rule(&limit).ok_or_else(|| unexpected(&"too short"))?;
                 readings.push(Some(reading));
             }
         }
-        Ok(readings)
+        failure.map_or(Ok(readings), Err)
     }
 
     fn read_rule(&mut self, limit: &Limit) -> Option<Reading> {

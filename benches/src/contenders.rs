@@ -31,12 +31,26 @@ pub enum Work {
     Plans(Quota),
     /// This and a daily window, on one key.
     TwoWindows(Quota),
+    /// One rule each for the caller, its team and everyone.
+    ThreeKeys(Quota),
 }
 
 impl Work {
+    /// How many counters each request is charged to.
+    pub fn counters(self) -> u64 {
+        match self {
+            Self::One(_) | Self::Plans(_) => 1,
+            Self::TwoWindows(_) => 2,
+            Self::ThreeKeys(_) => 3,
+        }
+    }
+
     pub fn quota(self) -> Quota {
         match self {
-            Self::One(quota) | Self::Plans(quota) | Self::TwoWindows(quota) => quota,
+            Self::One(quota)
+            | Self::Plans(quota)
+            | Self::TwoWindows(quota)
+            | Self::ThreeKeys(quota) => quota,
         }
     }
 }
@@ -61,11 +75,13 @@ pub enum Contender {
     Multiplexed,
     NoDelay,
     Pooled,
+    /// One command for each request, and no script. It needs Redis 8.8.
+    Increx,
     Governor,
 }
 
 impl Contender {
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 16] = [
         Self::Ours,
         Self::Leased,
         Self::FromUrl,
@@ -80,6 +96,7 @@ impl Contender {
         Self::Multiplexed,
         Self::NoDelay,
         Self::Pooled,
+        Self::Increx,
         Self::Governor,
     ];
 
@@ -99,12 +116,16 @@ impl Contender {
             Self::Multiplexed => "recipe, multiplexed",
             Self::NoDelay => "recipe, TCP_NODELAY",
             Self::Pooled => "recipe, bb8 pool",
+            Self::Increx => "INCREX",
             Self::Governor => "tower_governor",
         }
     }
 
     pub fn is_exact_peer(self) -> bool {
-        matches!(self, Self::Crate | Self::Multiplexed | Self::NoDelay | Self::Pooled)
+        matches!(
+            self,
+            Self::Crate | Self::Multiplexed | Self::NoDelay | Self::Pooled | Self::Increx
+        )
     }
 
     /// Builds the limiter for `work`, or its nearest equivalent, and hands it to `user`.
@@ -186,6 +207,11 @@ impl Contender {
                 }
                 user.run(Recipe::new(Connection::Multiplexed(connection), work)).await
             }
+            Self::Increx => {
+                let connection =
+                    redis::Client::open(url)?.get_multiplexed_async_connection().await?;
+                user.run(Recipe::new(Connection::Increx(connection), work)).await
+            }
             Self::Pooled => user.run(Recipe::new(Connection::Pooled(pool().await?), work)).await,
             Self::Governor => {
                 let mut builder =
@@ -241,6 +267,10 @@ pub struct Caller(pub u32);
 
 pub fn caller<B>(request: &Request<B>) -> u32 {
     request.extensions().get().map_or(0, |Caller(id)| *id)
+}
+
+pub fn team(caller: u32) -> u32 {
+    caller % 1_000
 }
 
 #[derive(Clone)]

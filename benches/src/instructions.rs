@@ -33,7 +33,8 @@ struct Traffic {
     name: &'static str,
     title: &'static str,
     tasks: usize,
-    keys: u32,
+    /// Callers are drawn from so many, by Zipf's law. With `None`, each is new.
+    keys: Option<u32>,
     /// The decisions of the two runs. Only their difference counts, so start-up cancels.
     short_run: usize,
     long_run: usize,
@@ -42,24 +43,32 @@ struct Traffic {
     pause: Option<Duration>,
 }
 
-const TRAFFIC: [Traffic; 2] = [
+const LONE: Traffic = Traffic {
+    name: "lone",
+    title: "one request at a time, from one caller",
+    tasks: 1,
+    keys: Some(1),
+    short_run: 1_000,
+    long_run: 3_000,
+    timeout: None,
+    // This crate tests a connection that has been quiet for 0.5 ms. Under callgrind a check
+    // takes about that long, so without a pause a varying share of checks would pay for a test.
+    pause: Some(Duration::from_micros(500)),
+};
+
+const TRAFFIC: [Traffic; 3] = [
     Traffic {
-        name: "lone",
-        title: "one caller at a time",
-        tasks: 1,
-        keys: 1,
-        short_run: 1_000,
-        long_run: 3_000,
-        timeout: None,
-        // This crate tests a connection that has been quiet for 0.5 ms. Under callgrind a check
-        // takes about that long, so without a pause a varying share of checks would pay for a test.
-        pause: Some(Duration::from_micros(500)),
+        name: "new",
+        title: "one request at a time, each from a new caller",
+        keys: None,
+        ..LONE
     },
+    LONE,
     Traffic {
         name: "busy",
         title: "256 tasks, Zipf",
         tasks: 256,
-        keys: 100_000,
+        keys: Some(100_000),
         short_run: 10 * 256,
         long_run: 30 * 256,
         // Under callgrind, 256 checks can take longer than the default timeout.
@@ -195,8 +204,10 @@ impl User for Run {
     async fn run(self, service: impl Limited) -> Result<()> {
         let Self { traffic, decisions } = self;
         // Both runs draw as many callers as the long one needs, so that the drawing cancels.
-        let callers: Vec<u32> =
-            Callers::zipf_sample(traffic.keys, traffic.long_run).iter().collect();
+        let callers: Vec<u32> = match traffic.keys {
+            Some(keys) => Callers::zipf_sample(keys, traffic.long_run).iter().collect(),
+            None => (0..traffic.long_run as u32).collect(),
+        };
         let mut tasks = JoinSet::new();
         for task in 0..traffic.tasks {
             let own_callers = callers[task..decisions].iter().step_by(traffic.tasks);

@@ -25,8 +25,8 @@ use tower_redis_rate_limit::Quota;
 
 use crate::{
     contenders::Contender::{
-        self, Crate, FromUrl, Governor, Leased, Multiplexed, NoDelay, Ours, Pooled, Refusing,
-        Released,
+        self, Crate, FromUrl, Governor, Increx, Leased, Multiplexed, NoDelay, Ours, Pooled,
+        Refusing, Released,
     },
     contenders::Work,
     load::{Callers, Load},
@@ -89,11 +89,14 @@ async fn run(parts: &[&str]) -> Result<()> {
     let seconds: f64 =
         env::var("RUN_SECONDS").map_or(Ok(2.0), |text| text.parse()).context("RUN_SECONDS")?;
     ensure!(rounds > 0 && seconds > 0.0, "ROUNDS and RUN_SECONDS are above 0");
-    let only: Vec<Contender> = match env::var("ONLY") {
+    let mut only: Vec<Contender> = match env::var("ONLY") {
         Ok(names) => names.split(';').map(named).collect::<Result<_>>()?,
         Err(_) => Contender::ALL.into(),
     };
     let (redis, duration) = (Redis::start(&[])?, Duration::try_from_secs_f64(seconds)?);
+    if redis.run::<Vec<redis::Value>>(&["COMMAND", "INFO", "INCREX"])? == [redis::Value::Nil] {
+        only.retain(|contender| *contender != Increx);
+    }
 
     let load = |callers: Callers| Load { callers, tasks: 256, duration };
     let (hot, zipf) = (load(Callers::uniform(1)), load(Callers::zipf(100_000)));
@@ -181,7 +184,7 @@ fn races(
         title,
         load: load.clone(),
         work: Work::One(QUOTA),
-        contenders: vec![Ours, Released, Crate, Multiplexed, Pooled, Governor],
+        contenders: vec![Ours, Released, Crate, Multiplexed, Pooled, Increx, Governor],
         url: redis.url(),
     };
     let exact = |title, load: &Load| Race {
@@ -191,7 +194,7 @@ fn races(
     let algorithm = |title, quota: &str| {
         anyhow::Ok(Race {
             work: Work::One(quota.parse()?),
-            contenders: vec![Ours, Crate],
+            contenders: vec![Ours, Released, Crate],
             ..race(title, zipf)
         })
     };
@@ -228,6 +231,10 @@ fn races(
         ),
         ("plans", against_recipe("Three plans, Zipf", Work::Plans(QUOTA), zipf)),
         ("two-windows", against_recipe("Two fixed windows, Zipf", Work::TwoWindows(QUOTA), zipf)),
+        (
+            "three-keys",
+            against_recipe("Three rules on three keys, Zipf", Work::ThreeKeys(QUOTA), zipf),
+        ),
         ("cluster", against_recipe("A three-shard Cluster, uniform", Work::One(QUOTA), uniform)),
         (
             "hot",
@@ -236,13 +243,7 @@ fn races(
                 ..race("One hot key, all allowed", hot)
             },
         ),
-        (
-            "zipf",
-            Race {
-                contenders: vec![Ours, Released, Crate, Multiplexed, Pooled, Governor],
-                ..race("100,000 keys, Zipf", zipf)
-            },
-        ),
+        ("zipf", race("100,000 keys, Zipf", zipf)),
         ("uniform", race("100,000 keys, uniform", uniform)),
         (
             "flood",

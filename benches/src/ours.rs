@@ -11,7 +11,7 @@ use tower_redis_rate_limit::{
     Check, Plan, Quota, RateLimiter, RedisRateLimitLayer, Rule, key, rule_file::RuleFile,
 };
 
-use crate::contenders::{Caller, Contender, Work};
+use crate::contenders::{Caller, Contender, Work, team};
 
 fn caller(request: &Parts) -> u32 {
     request.extensions.get().map_or(0, |Caller(id)| *id)
@@ -60,6 +60,9 @@ pub fn layer(
             let daily = Rule::new("daily", Quota::per_day(u32::try_from(quota.count())?));
             RedisRateLimitLayer::new(limiter, [rule, daily], key)
         }
+        Work::ThreeKeys(quota) => RedisRateLimitLayer::new(limiter, rule, key)
+            .and(Rule::new("team", quota), key::from_fn(|request| Some(team(caller(request)))))?
+            .and(Rule::new("all", quota), key::Global)?,
         Work::Plans(quota) => {
             let plan = |times: u64| {
                 anyhow::Ok(Rule::new("api", Quota::new(times * quota.count(), quota.period())?))

@@ -76,9 +76,8 @@ impl Race {
         let counts_last = self.work.quota().algorithm() == Algorithm::FixedWindow
             && self.work.quota().period().as_secs() == 3_600;
         if counts_last && !matches!(contender, Contender::Crate | Contender::Governor) {
-            let windows = if matches!(self.work, Work::TwoWindows(_)) { 2 } else { 1 };
             let (stored, spare) = (
-                nodes.iter().map(Redis::total).sum::<Result<u64>>()? / windows,
+                nodes.iter().map(Redis::total).sum::<Result<u64>>()? / self.work.counters(),
                 if contender == Contender::Leased { count / 50 } else { 0 },
             );
             ensure!(

@@ -156,9 +156,13 @@ impl Flow {
         // A light load says little of what the server can take, so a burst is judged by the queueing
         // alone. That room comes back slowly, or a fleet would all burst when a queue has drained.
         let burst = scale(call.load.max(MIN_LIMIT), target - quiet, self.queueing());
-        let burst =
-            burst.min(scale(BURST, target, self.deadline / QUEUEING_SHARE)).min(self.limit + step);
+        let burst = burst.min(self.largest_burst()).min(self.limit + step);
         self.limit = steady.max(burst).clamp(MIN_LIMIT, MAX_LIMIT);
+    }
+
+    /// A longer way holds more calls.
+    fn largest_burst(&self) -> usize {
+        scale(BURST, self.target(), self.deadline / QUEUEING_SHARE)
     }
 
     /// Takes in a round trip that was measured apart from this flow's calls.
@@ -197,6 +201,9 @@ impl Flow {
             self.late_at_min = Duration::ZERO;
             // At this distance, the target is three quarters of the deadline.
             self.quiet = Some(quiet.max(self.deadline * 2 / 3));
+            if is_sudden {
+                self.limit = self.limit.max(self.largest_burst());
+            }
         }
     }
 }
@@ -301,7 +308,7 @@ mod tests {
     #[test]
     fn sudden_delay_at_light_load_is_taken_as_distance_until_a_quick_reply_comes() {
         let moved = after(&[(1, ms(1)), (1, ms(150))]);
-        assert!(moved.quiet() == Some(ms(150)) && moved.limit() > BURST);
+        assert!(moved.quiet() == Some(ms(150)) && moved.limit() > 2 * BURST);
         assert_eq!(after(&[(1, ms(1)), (1, ms(150)), (1, ms(2))]).quiet(), Some(ms(2)));
     }
 

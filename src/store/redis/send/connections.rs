@@ -58,6 +58,11 @@ impl Connections {
         self.own[0].clone()
     }
 
+    /// Whether a pool's next call would have to wait for the answer to another.
+    pub(crate) fn are_all_busy(&self) -> bool {
+        self.server.connector.is_pool() && self.in_flight.len() >= MAX_POOLED
+    }
+
     /// `None` if the jobs must wait, because they have to follow calls on two connections.
     pub(crate) fn claim<'a>(&mut self, jobs: impl Iterator<Item = &'a Job>) -> Option<Claim> {
         let borrowed = self.borrowed();

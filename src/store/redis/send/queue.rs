@@ -242,6 +242,10 @@ impl Queue {
         if self.flow.is_unsure() {
             return latest / 8;
         }
+        if self.connections.are_all_busy() && self.flow.is_calm() {
+            // The first connection to come free takes them, unless that is long in coming.
+            return self.timeout / CALM_SHARE;
+        }
         // A reply that is overdue shows a queue before it comes.
         let overdue = self.now.saturating_sub(self.silent_since + quiet);
         let is_busy = self.flow.in_flight() >= DENSE_TRAFFIC || !self.flow.is_calm();

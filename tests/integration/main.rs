@@ -32,6 +32,7 @@ mod quotas;
 mod refunds;
 mod remembering;
 mod rule_file;
+mod scripts;
 mod sentinel;
 mod sharding;
 mod slots;

@@ -32,8 +32,16 @@ fn spec() -> impl Strategy<Value = Spec> {
     let algorithm =
         select(&[FixedWindow, SlidingLog, SlidingWindow, TokenBucket, LeakyBucket, Concurrency]);
     let lockout = option::weighted(0.3, prop_oneof![Just(0), 1..60_u64]);
-    (algorithm, 1..12_u64, 1..8_u64, 1..40_u64, lockout, prop::bool::weighted(0.15)).prop_map(
-        |(algorithm, count, burst, period, lockout, shadow)| match algorithm {
+    let plain = (1..12_u64, 1..40_u64).prop_map(|(count, period)| Spec {
+        algorithm: FixedWindow,
+        count,
+        burst: 1,
+        period,
+        lockout: None,
+        shadow: false,
+    });
+    let any = (algorithm, 1..12_u64, 1..8_u64, 1..40_u64, lockout, prop::bool::weighted(0.15))
+        .prop_map(|(algorithm, count, burst, period, lockout, shadow)| match algorithm {
             Concurrency => Spec {
                 algorithm,
                 count,
@@ -43,8 +51,10 @@ fn spec() -> impl Strategy<Value = Spec> {
                 shadow,
             },
             _ => Spec { algorithm, count, burst, period, lockout, shadow },
-        },
-    )
+        });
+    // A plain fixed window is charged by the short script, unless its decision has another rule or
+    // a cost of 0. The general script does all else to the same counter.
+    prop_oneof![2 => plain, 3 => any]
 }
 
 fn step() -> impl Strategy<Value = Step> {
@@ -172,7 +182,7 @@ impl Run {
 #[test]
 fn redis_memory_and_the_model_agree() {
     let cases = (proptest::array::uniform3(spec()), vec(step(), 1..80));
-    check_stores(250, cases, async |limiters, clock, (specs, steps)| {
+    check_stores(350, cases, async |limiters, clock, (specs, steps)| {
         let mut run =
             Run { limiters, specs, model: Model::default(), now: START, charged: Vec::new() };
         for step in steps {

@@ -27,8 +27,19 @@ groups:
           description: Those requests are not held to the shared limit. The log has the cause.
           runbook: docs/on-call.md
 
+      # Redis is up and deciding, so the breaker stays closed.
+      - alert: RateLimitRedisOverloaded
+        expr: sum by (job) (rate(rate_limit_errors_total{kind="overloaded"}[2m])) > 0
+        for: 3m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.job }} has more checks than Redis can decide."
+          description: Redis works at its full rate, and the outage policy decides the rest. Run `rate-limit top`.
+          runbook: docs/on-call.md
+
       - alert: RateLimitRedisErrors
-        expr: sum by (job, kind) (rate(rate_limit_errors_total[5m])) > 0
+        expr: sum by (job, kind) (rate(rate_limit_errors_total{kind!="overloaded"}[5m])) > 0
         for: 10m
         labels:
           severity: warning

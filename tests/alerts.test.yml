@@ -169,6 +169,26 @@ tests:
         alertname: RateLimitRuleFileBroken
         exp_alerts: []
 
+  - name: lasting overload fires as that and not as an error, and one burst does not
+    interval: 1m
+    input_series:
+      - series: 'rate_limit_errors_total{job="api", kind="overloaded"}'
+        values: 0+600x15
+      - series: 'rate_limit_errors_total{job="web", kind="overloaded"}'
+        values: 0 0 0 900x12
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: RateLimitRedisOverloaded
+        exp_alerts:
+          - exp_labels: { severity: warning, job: api }
+            exp_annotations:
+              summary: api has more checks than Redis can decide.
+              description: Redis works at its full rate, and the outage policy decides the rest. Run `rate-limit top`.
+              runbook: docs/on-call.md
+      - eval_time: 15m
+        alertname: RateLimitRedisErrors
+        exp_alerts: []
+
   - name: one dropped adjustment fires for ten minutes
     interval: 1m
     input_series:

@@ -39,7 +39,7 @@ pub enum ErrorKind {
     Authentication,
     /// Redis did not answer before the deadline.
     Timeout,
-    /// Too many checks are already waiting for Redis.
+    /// There are more checks than Redis can decide in time, or more late charges than can be kept.
     Overloaded,
     /// Redis answered with an error, such as `OOM`, `READONLY` or `WRONGTYPE`.
     Redis,

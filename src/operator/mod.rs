@@ -17,15 +17,12 @@
 //! # Ok(()) }
 //! ```
 
-mod backup;
 mod control;
 mod doctor;
-mod in_force;
 mod instance;
 mod log;
 mod published;
 mod standing;
-mod tally;
 mod target;
 mod top;
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use super::{Control, Effect, Operator, control::time_at, in_force::InForce, published};
+use super::{Control, Effect, Operator, control::time_at, instance::in_force::InForce, published};
 use crate::model::{Check, Denial, Error, Key, Rule, Wait};
 
 /// How one caller stands under one rule.

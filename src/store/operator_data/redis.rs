@@ -29,8 +29,8 @@ use crate::{
     tasks,
 };
 
-const SET_WRITE: &str = include_str!("../../../lua/set_write.lua");
-const CONTROL_CHANGE: &str = include_str!("../../../lua/control_change.lua");
+const SET_WRITE: &str = include_str!("../../../lua/operator/write_set.lua");
+const CONTROL_CHANGE: &str = include_str!("../../../lua/operator/merge_controls.lua");
 /// A proxy does not pass on `TIME` itself.
 const TIME: &str = "return redis.call('TIME')";
 const ROUND_TRIPS: usize = 5;
@@ -72,7 +72,7 @@ impl Redis {
         self.ask(&Key::everyone(), command).await
     }
 
-    /// Gives what `lua/control_change.lua` returns.
+    /// Gives what `lua/operator/merge_controls.lua` returns.
     async fn run_change(&self, change: Change, only_if_new: bool) -> Result<i64, Error> {
         let keys = [CONTROLS, "index", "ends", "lifted"].map(|set| self.operator_key(set));
         let mut command = cmd("EVAL");

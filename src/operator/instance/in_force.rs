@@ -5,15 +5,15 @@ use std::collections::BTreeSet;
 use foldhash::HashMap;
 use ipnet::IpNet;
 
-use super::{
+use crate::model::{Check, Key};
+use crate::operator::{
     Control, Effect,
     target::{Kind, addresses},
 };
-use crate::model::{Check, Key};
 
 /// Each control comes with its end, in milliseconds since the Unix epoch.
 #[derive(Default)]
-pub(super) struct InForce {
+pub(crate) struct InForce {
     /// By the spelling that the key has as a part of another.
     banned_callers: HashMap<Box<str>, u64>,
     banned_ranges: HashMap<IpNet, u64>,
@@ -29,12 +29,12 @@ struct Override {
 }
 
 impl InForce {
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.banned_callers.is_empty() && self.banned_ranges.is_empty() && self.overrides.is_empty()
     }
 
     /// Replaces any earlier control for the same target and rule.
-    pub(super) fn set(&mut self, control: &Control) {
+    pub(crate) fn set(&mut self, control: &Control) {
         let ends = control.ends_ms();
         match (&control.effect, &control.target.0) {
             (Effect::Ban, Kind::Caller(key)) => {
@@ -53,7 +53,7 @@ impl InForce {
         }
     }
 
-    pub(super) fn drop_ended(&mut self, now: u64) {
+    pub(crate) fn drop_ended(&mut self, now: u64) {
         self.banned_callers.retain(|_, ends| *ends > now);
         self.banned_ranges.retain(|_, ends| *ends > now);
         self.range_lengths = self.banned_ranges.keys().map(IpNet::prefix_len).collect();
@@ -64,7 +64,7 @@ impl InForce {
     }
 
     /// `now` is called only if a control matches.
-    pub(super) fn bans(&self, key: &Key, now: impl Fn() -> u64) -> bool {
+    pub(crate) fn bans(&self, key: &Key, now: impl Fn() -> u64) -> bool {
         let is_live = |ends: Option<&u64>| ends.is_some_and(|ends| *ends > now());
         let is_in_range = |own: IpNet| {
             let lengths = self.range_lengths.range(..=own.prefix_len());
@@ -77,7 +77,7 @@ impl InForce {
         })
     }
 
-    pub(super) fn apply_override(&self, check: &mut Check, now: impl Fn() -> u64) {
+    pub(crate) fn apply_override(&self, check: &mut Check, now: impl Fn() -> u64) {
         let Some(overrides) = self.overrides.get(&check.key) else { return };
         let found = overrides.iter().find(|it| it.rule == check.rule.name() && it.ends > now());
         if let Some(Ok(rule)) = found.map(|it| check.rule.overridden(it.count)) {

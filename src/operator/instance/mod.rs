@@ -1,6 +1,10 @@
 //! An instance's side of the controls: it obeys them from memory, and talks to the store in the
 //! background.
 
+pub(super) mod in_force;
+mod replica;
+mod tally;
+
 use std::{
     sync::{
         Arc, Weak,
@@ -12,13 +16,15 @@ use std::{
 use futures_util::future::join_all;
 use parking_lot::{Mutex, RwLock};
 
+use self::{
+    in_force::InForce,
+    replica::{Backup, Canary},
+    tally::Tally,
+};
 use super::{
     Control,
-    backup::{Backup, Canary},
     control::read_changes,
-    in_force::InForce,
     published::Publisher,
-    tally::Tally,
     top::{DENIALS, REQUESTS, addition},
 };
 use crate::{

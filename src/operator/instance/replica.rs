@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 
-use super::{Control, control::read_changes};
+use crate::operator::{Control, control::read_changes};
 use crate::{
     model::Error,
     store::operator_data::{OperatorData, Write},

@@ -16,7 +16,7 @@ use super::{
     Shared,
     compile::{MAX_BYTES, too_large},
 };
-use crate::{model::Error, telemetry};
+use crate::{model::Error, telemetry::Flag};
 
 const POLL_PAUSE: Duration = Duration::from_millis(200);
 /// A text is taken once it has been read this many more times, since it may be half written.
@@ -38,12 +38,13 @@ pub(super) fn read(path: &Path) -> Result<String, Error> {
 
 /// It has a thread of its own, since a read can block for long on a network's file system.
 pub(super) fn spawn(shared: Weak<Shared>, path: PathBuf, text: String) -> Result<(), Error> {
-    telemetry::rule_file(&path.display().to_string(), true);
+    let gauge = Flag::new("rate_limit_rule_file_ok", "file", &path.display().to_string());
+    gauge.set(true);
     let spawned = thread::Builder::new().name("rate-limit".into()).spawn(move || {
         let mut changes = Changes::new(text);
         while let Some(shared) = shared.upgrade() {
             if let Some(text) = changes.observe(read(&path).map_err(|error| error.to_string())) {
-                reload(&shared, &path.display().to_string(), text);
+                reload(&shared, &path.display().to_string(), text, &gauge);
             }
             drop(shared);
             thread::sleep(POLL_PAUSE);
@@ -54,9 +55,9 @@ pub(super) fn spawn(shared: Weak<Shared>, path: PathBuf, text: String) -> Result
     })
 }
 
-fn reload(shared: &Shared, file: &str, text: &FileText) {
+fn reload(shared: &Shared, file: &str, text: &FileText, gauge: &Flag) {
     let result = text.as_ref().map_err(Error::invalid).and_then(|text| shared.replace(file, text));
-    telemetry::rule_file(file, result.is_ok());
+    gauge.set(result.is_ok());
     match result {
         Ok(()) => tracing::info!(file, "the new rules are in force"),
         Err(error) => {

@@ -2,6 +2,8 @@
 
 #[cfg(feature = "metrics")]
 mod decisions;
+#[cfg(feature = "metrics")]
+mod gauge;
 
 use std::time::{Duration, Instant};
 
@@ -37,8 +39,8 @@ mod recorder {
         Counter, Unit, counter, describe_counter, describe_gauge, describe_histogram, gauge,
     };
 
-    pub(crate) use super::decisions::answered;
     use super::decisions::{self, RequestOutcome, Verdict, count};
+    pub(crate) use super::{decisions::answered, gauge::Flag};
     use crate::model::{Decision, Error, ErrorKind, PendingDecision, Rule, Source};
 
     /// Describes every metric, and makes the series whose labels are fixed. Prometheus sees no
@@ -63,6 +65,7 @@ mod recorder {
         }
         dropped(0);
         report_unsent();
+        super::gauge::keep_fresh();
         let _ = decisions::batch_histograms();
     }
 
@@ -186,15 +189,6 @@ mod recorder {
         };
         counter!("rate_limit_errors_total", "kind" => kind)
     }
-
-    #[cfg(feature = "rule-file")]
-    pub(crate) fn rule_file(file: &str, is_ok: bool) {
-        gauge!("rate_limit_rule_file_ok", "file" => file.to_owned()).set(u8::from(is_ok));
-    }
-
-    pub(crate) fn breaker(node: &str, is_open: bool) {
-        gauge!("rate_limit_breaker_open", "node" => node.to_owned()).set(u8::from(is_open));
-    }
 }
 
 #[cfg(not(feature = "metrics"))]
@@ -213,7 +207,14 @@ mod recorder {
     pub(crate) fn report_unsent() {}
     pub(crate) fn dropped(_: usize) {}
     pub(crate) fn failed(_: &Error) {}
-    #[cfg(feature = "rule-file")]
-    pub(crate) fn rule_file(_: &str, _: bool) {}
-    pub(crate) fn breaker(_: &str, _: bool) {}
+
+    pub(crate) struct Flag;
+
+    impl Flag {
+        pub(crate) fn new(_: &'static str, _: &'static str, _: &str) -> Self {
+            Self
+        }
+
+        pub(crate) fn set(&self, _: bool) {}
+    }
 }

@@ -39,7 +39,7 @@ use super::{
 };
 use crate::{
     model::{Check, Error, ErrorKind, Key, Outcome, PendingDecision},
-    tasks, telemetry,
+    tasks,
 };
 
 /// How long `connect` waits for a connection.
@@ -103,7 +103,7 @@ impl Redis {
     async fn connect(self) -> Result<(), Error> {
         let probe = async |(node, tag): (Arc<Node>, Key)| {
             node.probe(tag, CONNECT_TIMEOUT).await.map_err(|error| error.about(&node.name))?;
-            telemetry::breaker(&node.name, false);
+            node.breaker_gauge.set(false);
             Ok(())
         };
         let results = join_all(self.nodes(CONNECT_TIMEOUT).await?.into_iter().map(probe)).await;

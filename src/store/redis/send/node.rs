@@ -30,7 +30,7 @@ use crate::{
     },
     store::{flow::CALM_SHARE, ledger::Condition, runtime_ended},
     tasks,
-    telemetry::{self, Throttle},
+    telemetry::{self, Flag, Throttle},
 };
 
 /// Past this many, idle queues are dropped, since runtimes end without telling anyone.
@@ -58,6 +58,7 @@ pub(crate) struct Node {
     pub(crate) topology: Option<Weak<dyn Topology>>,
     /// For operator controls. It is opened on first use.
     pub(crate) plain: Arc<Connection>,
+    pub(crate) breaker_gauge: Flag,
     probed: Probed,
     state: Mutex<State>,
     warnings: Throttle,
@@ -86,7 +87,8 @@ impl Node {
         let (probed, state, warnings) = Default::default();
         let server = Arc::new(server);
         let plain = Connection::plain(server.clone());
-        Arc::new(Self { name, server, topology, plain, probed, state, warnings })
+        let breaker_gauge = Flag::new("rate_limit_breaker_open", "node", &name);
+        Arc::new(Self { name, server, topology, plain, breaker_gauge, probed, state, warnings })
     }
 
     pub(crate) fn submit(self: &Arc<Self>, mut job: Job, now: Instant) {
@@ -139,7 +141,7 @@ impl Node {
         self.server.discard_connections();
         if self.set_outage(Some(error.clone())) {
             tracing::warn!(node = self.name, cause = %error, "Redis is unavailable; the outage policy applies");
-            telemetry::breaker(&self.name, true);
+            self.breaker_gauge.set(true);
             tasks::spawn_in_background(probe_until_back(Arc::downgrade(self), tag));
         }
     }
@@ -304,7 +306,7 @@ async fn probe_until_back(node: Weak<Node>, tag: Key) {
         let Err(error) = node.probe(tag.clone(), PROBE_CONNECT_TIMEOUT).await.and_then(in_time)
         else {
             tracing::info!(node = node.name, "Redis is back; limits are shared again");
-            telemetry::breaker(&node.name, false);
+            node.breaker_gauge.set(false);
             node.set_outage(None);
             return;
         };
@@ -320,7 +322,7 @@ async fn probe_until_back(node: Weak<Node>, tag: Key) {
 impl Drop for Node {
     fn drop(&mut self) {
         if self.is_down() {
-            telemetry::breaker(&self.name, false);
+            self.breaker_gauge.set(false);
         }
     }
 }

@@ -23,9 +23,16 @@ pub struct Rejection {
     decision: Option<Decision>,
     /// For the log only.
     fault: Option<Cow<'static, str>>,
-    /// The request names more than one caller, as opposed to none.
-    is_ambiguous: bool,
+    key_fault: Option<KeyFault>,
     request: Option<Arc<Parts>>,
+}
+
+/// Why one of this crate's extractors found no key.
+#[derive(Clone, Copy, PartialEq)]
+enum KeyFault {
+    Missing,
+    /// The request names more than one caller.
+    Ambiguous,
 }
 
 impl Rejection {
@@ -36,7 +43,7 @@ impl Rejection {
             detail: detail.into(),
             decision: None,
             fault: None,
-            is_ambiguous: false,
+            key_fault: None,
             request: None,
         }
     }
@@ -76,11 +83,25 @@ impl Rejection {
 
     /// A 400 that [`or`](crate::key::KeyExtractor::or) does not fall back from.
     pub(crate) fn ambiguous(detail: String) -> Self {
-        Self { is_ambiguous: true, ..Self::new(StatusCode::BAD_REQUEST, detail) }
+        Self { key_fault: Some(KeyFault::Ambiguous), ..Self::new(StatusCode::BAD_REQUEST, detail) }
     }
 
     pub(crate) fn is_ambiguous(&self) -> bool {
-        self.is_ambiguous
+        self.key_fault == Some(KeyFault::Ambiguous)
+    }
+
+    /// For a key that the client should have sent.
+    pub(crate) fn missing_key(detail: impl Into<Cow<'static, str>>) -> Self {
+        Self { key_fault: Some(KeyFault::Missing), ..Self::new(StatusCode::BAD_REQUEST, detail) }
+    }
+
+    /// For a key that the server should have supplied.
+    pub(crate) fn internal_missing_key(fault: impl fmt::Display) -> Self {
+        Self { key_fault: Some(KeyFault::Missing), ..Self::internal(fault) }
+    }
+
+    pub(crate) fn is_about_key(&self) -> bool {
+        self.key_fault.is_some()
     }
 
     /// The rules whose quota denied the request, and that the client may hear of.

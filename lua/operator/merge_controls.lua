@@ -1,82 +1,108 @@
--- Sets or lifts one ban or override. docs/redis-format.md describes the keys.
+-- Merges records of controls into the store, where the latest stamp wins, and removes some that have
+-- ended. docs/redis-format.md describes the keys and the records.
 --
--- KEYS: controls, index, ends, lifted.
--- ARGV: the time, the control's name, its record, its end (0 to lift it), the cap, the least time
--- for which a lifted control is remembered, and 1 if a record that exists must not be replaced.
--- Returns -1 if the cap is reached, 1 if the control was in force before or its record is not
--- replaced, and otherwise 0.
+-- KEYS: controls, index, ends, lifted, restorer.
+-- ARGV: the time; the lowest position to give a record; the cap; 1 if a new control past the cap is
+--   refused; how many ended controls to remove at most; the instance that is restoring, or ''; and
+--   then a name and a record for each control.
+-- Returns FULL, BUSY, or how many records were news, and then how many controls were removed.
 
-local controls, index, ends, lifted = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
-local name, record = ARGV[2], ARGV[3]
-local now, new_end, cap, memory = ARGV[1] + 0, ARGV[4] + 0, ARGV[5] + 0, ARGV[6] + 0
+local FULL, BUSY = -1, -2
+local DAY = 86400000
+-- While one instance restores, the others wait, and then have nothing left to send.
+local RESTORER_LIFETIME = '2000'
+
+local controls, index, ends, lifted, restorer = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5]
+local now, lowest, cap = ARGV[1] + 0, ARGV[2] + 0, ARGV[3] + 0
+local is_capped, most_removed, instance = ARGV[4] == '1', ARGV[5], ARGV[6]
 local call = redis.call
-
--- The most ended controls that one change removes. It adds one at most, so this keeps up.
-local MAX_SWEEP = 20
 
 local function digits(number)
   return string.format('%.0f', number)
 end
 
-local function forget(old_name)
-  local old_record = call('HGET', index, old_name)
-  if old_record then
-    call('ZREM', controls, old_record)
-    call('HDEL', index, old_name)
-  end
-  call('ZREM', ends, old_name)
-  call('ZREM', lifted, old_name)
-end
-
-local function score(set, member)
-  return (call('ZSCORE', set, member) or 0) + 0
+-- A record of 0.2 has no stamp. Its position stands in, and loses to a copy that has it as a stamp.
+local function parse(text, position)
+  local fields = cjson.decode(text)
+  local stamp, kept_until = tonumber(fields[8]), tonumber(fields[9])
+  return {
+    text = text,
+    ends = fields[3],
+    stamp = stamp or (position or 0) - 0.5,
+    kept_until = kept_until or math.max(fields[3], now + DAY),
+  }
 end
 
 -- Takes names out of `ends` or `lifted`, and forgets each that is not in the other of the two.
 local function release(set, names)
-  for _, old_name in ipairs(names) do
-    call('ZREM', set, old_name)
-    if score(set == ends and lifted or ends, old_name) == 0 then
-      forget(old_name)
+  for _, name in ipairs(names) do
+    call('ZREM', set, name)
+    if not call('ZSCORE', set == ends and lifted or ends, name) then
+      call('ZREM', controls, call('HGET', index, name) or '')
+      call('HDEL', index, name)
     end
   end
+  return #names
 end
 
-if ARGV[7] == '1' and score(controls, call('HGET', index, name) or '') > 0 then
-  return 1
+if instance ~= '' then
+  if (call('GET', restorer) or instance) ~= instance then
+    return { BUSY, 0 }
+  end
+  call('SET', restorer, instance, 'PX', RESTORER_LIFETIME)
 end
 
-local old_end = score(ends, name)
-local was_in_force = old_end > now
-if new_end > 0 and not was_in_force and call('ZCOUNT', ends, digits(now + 1), '+inf') >= cap then
-  return -1
-end
-
--- Numbers follow the clock, so they still rise after Redis has lost its data.
+-- Positions follow the clock, so they still rise after Redis has lost its data.
 local newest = call('ZREVRANGE', controls, '0', '0', 'WITHSCORES')[2] or 0
-local number = math.max(newest + 1, now * 1000)
-local lifetime = call('PTTL', controls)
+local position = math.max(newest + 1, lowest, now * 1000)
+local lifetime, news = call('PTTL', controls), 0
 
+for place = 7, #ARGV, 2 do
+  local name, record = ARGV[place], parse(ARGV[place + 1])
+  local stored_text = call('HGET', index, name)
+  local stored_position = stored_text and call('ZSCORE', controls, stored_text)
+  local stored = stored_text and parse(stored_text, stored_position)
+  local is_added = record.ends > now and not (stored and stored.ends > now)
+  if is_capped and is_added and call('ZCOUNT', ends, digits(now + 1), '+inf') >= cap then
+    return { FULL, 0 }
+  end
+
+  -- The winner gets a new position even if it is the stored one, so that the sender reads it.
+  local winner = stored and stored.stamp >= record.stamp and stored or record
+  if winner == record or (winner.text == record.text and not stored_position) then
+    news = news + 1
+  end
+  if stored then
+    call('ZREM', controls, stored.text)
+  end
+  call('ZADD', controls, digits(position), winner.text)
+  call('HSET', index, name, winner.text)
+  if winner.ends > 0 then
+    call('ZADD', ends, digits(winner.ends), name)
+  else
+    call('ZREM', ends, name)
+  end
+  if winner.kept_until > winner.ends then
+    call('ZADD', lifted, digits(winner.kept_until), name)
+  elseif stored then
+    call('ZREM', lifted, name)
+  end
+  -- The keys outlive their controls, so that instances can empty them bit by bit.
+  position, lifetime = position + 1, math.max(lifetime, winner.kept_until - now + DAY)
+end
+
+local removed = 0
 for _, set in ipairs({ ends, lifted }) do
-  release(set, call('ZRANGEBYSCORE', set, '-inf', digits(now), 'LIMIT', '0', digits(MAX_SWEEP)))
+  local ended = call('ZRANGEBYSCORE', set, '-inf', digits(now), 'LIMIT', '0', most_removed)
+  removed = removed + release(set, ended)
 end
-if call('ZCARD', lifted) >= cap then
-  release(lifted, call('ZRANGE', lifted, '0', '0'))
+local surplus = call('ZCARD', lifted) - cap
+if surplus > 0 then
+  release(lifted, call('ZRANGE', lifted, '0', digits(surplus - 1)))
 end
-
--- An instance that is cut off must still find the record that replaced the one it holds.
-local held_until = math.max(old_end, score(lifted, name))
-local kept_until = math.max(new_end, held_until, now + memory)
-forget(name)
-call('ZADD', controls, digits(number), record)
-call('HSET', index, name, record)
-if new_end > 0 then
-  call('ZADD', ends, digits(new_end), name)
+if #ARGV > 6 then
+  for _, key in ipairs({ controls, index, ends, lifted }) do
+    call('PEXPIRE', key, digits(lifetime))
+  end
 end
-if new_end == 0 or new_end < held_until then
-  call('ZADD', lifted, digits(kept_until), name)
-end
-for _, key in ipairs(KEYS) do
-  call('PEXPIRE', key, digits(math.max(lifetime, kept_until - now)))
-end
-return was_in_force and 1 or 0
+return { news, removed }

@@ -44,6 +44,10 @@ impl Limit {
             }
             None => capacity,
         };
+        // A paused window counts past its limit. Any other algorithm would pile up debt or entries.
+        let is_boundless = check.rule.relief().is_some()
+            && (check.rule.is_exempt() || algorithm.family() == Family::Totals);
+        let ceiling = if is_boundless { 2 * Quota::MAX_COUNT - 1 } else { ceiling };
         let window = match script(algorithm).windows {
             Windows::Unused => Window::default(),
             Windows::InKey | Windows::InValue => check.window_at(now),
@@ -67,6 +71,9 @@ impl Limit {
 
 fn cost(check: &Check) -> u64 {
     let quota = check.rule.quota();
+    if check.rule.is_exempt() {
+        return 0;
+    }
     // A quota of 0 denies even a cost of 0, and a request takes one slot whatever it costs.
     if quota.count() == 0 || quota.algorithm().family() == Family::Slots {
         return 1;

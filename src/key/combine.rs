@@ -1,7 +1,10 @@
 use http::request::Parts;
 
 use super::KeyExtractor;
-use crate::{model::Key, rejection::Rejection};
+use crate::{
+    model::{Key, KeyShape},
+    rejection::Rejection,
+};
 
 /// The extractor that [`KeyExtractor::and`] makes.
 #[derive(Clone, Copy, Debug)]
@@ -10,6 +13,14 @@ pub struct And<A, B>(pub(super) A, pub(super) B);
 impl<A: KeyExtractor, B: KeyExtractor> KeyExtractor for And<A, B> {
     fn extract(&self, request: &Parts) -> Result<Key, Rejection> {
         Ok(self.0.extract(request)?.and(self.1.extract(request)?))
+    }
+
+    fn key_shape(&self) -> KeyShape {
+        self.0.key_shape().and(&self.1.key_shape())
+    }
+
+    fn fallback_keys(&self, request: &Parts) -> Vec<Key> {
+        [self.0.fallback_keys(request), self.1.fallback_keys(request)].concat()
     }
 }
 
@@ -24,6 +35,15 @@ impl<A: KeyExtractor, B: KeyExtractor> KeyExtractor for Or<A, B> {
             result => result,
         }
     }
+
+    fn key_shape(&self) -> KeyShape {
+        self.0.key_shape().or(&self.1.key_shape())
+    }
+
+    fn fallback_keys(&self, request: &Parts) -> Vec<Key> {
+        let second = self.1.extract(request).into_iter().collect();
+        [self.0.fallback_keys(request), second, self.1.fallback_keys(request)].concat()
+    }
 }
 
 /// The extractor that [`KeyExtractor::within`] makes.
@@ -33,5 +53,13 @@ pub struct Within<A, B>(pub(super) A, pub(super) B);
 impl<A: KeyExtractor, B: KeyExtractor> KeyExtractor for Within<A, B> {
     fn extract(&self, request: &Parts) -> Result<Key, Rejection> {
         Ok(self.0.extract(request)?.within(self.1.extract(request)?))
+    }
+
+    fn key_shape(&self) -> KeyShape {
+        self.0.key_shape().and(&self.1.key_shape())
+    }
+
+    fn fallback_keys(&self, request: &Parts) -> Vec<Key> {
+        [self.0.fallback_keys(request), self.1.fallback_keys(request)].concat()
     }
 }

@@ -4,7 +4,7 @@ use http::request::Parts;
 
 use super::KeyExtractor;
 use crate::{
-    model::{Key, escape},
+    model::{Key, KeyShape, escape},
     rejection::Rejection,
 };
 
@@ -54,12 +54,16 @@ impl<T: fmt::Display + Send + Sync + 'static> Extension<T> {
 impl<T: fmt::Display + Send + Sync + 'static> KeyExtractor for Extension<T> {
     fn extract(&self, request: &Parts) -> Result<Key, Rejection> {
         request.extensions.get().map(|value| self.key_of(value)).ok_or_else(|| {
-            Rejection::internal(format_args!(
+            Rejection::internal_missing_key(format_args!(
                 "the request has no `{}` extension. Authenticate before the rate limit layer, or \
                  give anonymous callers a key with `.or(PeerIp::new())`",
                 type_name::<T>()
             ))
         })
+    }
+
+    fn key_shape(&self) -> KeyShape {
+        KeyShape::new(&self.kind)
     }
 }
 

@@ -9,7 +9,7 @@ use super::{
     peer,
 };
 use crate::{
-    model::{Error, Key, unmapped},
+    model::{Error, Key, KeyShape, unmapped},
     rejection::Rejection,
     telemetry::Throttle,
 };
@@ -139,12 +139,16 @@ impl KeyExtractor for ForwardedIp {
                 proxy
             }
             Origin::Proxy(None) => {
-                return Err(Rejection::internal(format_args!(
+                return Err(Rejection::internal_missing_key(format_args!(
                     "the request has no peer address, and its proxy gave no client address in {header}; make the proxy set that header"
                 )));
             }
             Origin::NoPeer => return Err(peer::missing()),
         };
         Ok(self.grouping.key_of(address))
+    }
+
+    fn key_shape(&self) -> KeyShape {
+        self.grouping.key_shape()
     }
 }

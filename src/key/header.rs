@@ -1,8 +1,8 @@
-use http::{HeaderName, StatusCode, header::AUTHORIZATION, request::Parts};
+use http::{HeaderName, header::AUTHORIZATION, request::Parts};
 
 use super::KeyExtractor;
 use crate::{
-    model::{Error, Key},
+    model::{Error, Key, KeyShape},
     rejection::Rejection,
 };
 
@@ -42,6 +42,10 @@ impl KeyExtractor for Header {
     fn extract(&self, request: &Parts) -> Result<Key, Rejection> {
         value(request, &self.0).map(|value| self.key_of(value))
     }
+
+    fn key_shape(&self) -> KeyShape {
+        KeyShape::new(format!("header:{}", self.0))
+    }
 }
 
 /// Keys by the token in `Authorization: Bearer …`, hashed. As with [`Header`], it does not check
@@ -63,11 +67,12 @@ impl KeyExtractor for BearerToken {
             Some((scheme, token)) if scheme.eq_ignore_ascii_case(b"bearer") => {
                 Ok(self.key_of(token.trim_ascii()))
             }
-            _ => Err(Rejection::new(
-                StatusCode::BAD_REQUEST,
-                "the authorization header has no bearer token",
-            )),
+            _ => Err(Rejection::missing_key("the authorization header has no bearer token")),
         }
+    }
+
+    fn key_shape(&self) -> KeyShape {
+        KeyShape::new("bearer")
     }
 }
 
@@ -81,10 +86,7 @@ fn value<'a>(request: &'a Parts, name: &HeaderName) -> Result<&'a [u8], Rejectio
         return Err(Rejection::ambiguous(format!("the {name} header is given more than once")));
     }
     if first.is_empty() {
-        return Err(Rejection::new(
-            StatusCode::BAD_REQUEST,
-            format!("the {name} header is missing"),
-        ));
+        return Err(Rejection::missing_key(format!("the {name} header is missing")));
     }
     Ok(first)
 }

@@ -32,7 +32,7 @@ mod route;
 
 use std::fmt;
 
-use http::{StatusCode, request::Parts};
+use http::request::Parts;
 
 pub use self::{
     combine::{And, Or, Within},
@@ -43,7 +43,10 @@ pub use self::{
     proxies::TrustedProxies,
     route::Route,
 };
-use crate::{model::Key, rejection::Rejection};
+use crate::{
+    model::{Key, KeyShape},
+    rejection::Rejection,
+};
 
 /// Names the caller of a request. For a closure, use [`from_fn`].
 ///
@@ -72,6 +75,18 @@ pub trait KeyExtractor: Send + Sync + 'static {
     ///
     /// With the answer that the request gets if it has none.
     fn extract(&self, request: &Parts) -> Result<Key, Rejection>;
+
+    /// What it keys by, for operators. Not part of the API.
+    #[doc(hidden)]
+    fn key_shape(&self) -> KeyShape {
+        KeyShape::custom()
+    }
+
+    /// The keys that it would have fallen back to, since a ban covers those too. Not part of the API.
+    #[doc(hidden)]
+    fn fallback_keys(&self, _request: &Parts) -> Vec<Key> {
+        Vec::new()
+    }
 
     /// Keys by this and `other` together.
     fn and<E: KeyExtractor>(self, other: E) -> And<Self, E>
@@ -108,6 +123,10 @@ pub struct Global;
 impl KeyExtractor for Global {
     fn extract(&self, _: &Parts) -> Result<Key, Rejection> {
         Ok(Key::from(Self))
+    }
+
+    fn key_shape(&self) -> KeyShape {
+        KeyShape::new("global")
     }
 }
 
@@ -150,8 +169,7 @@ where
     K: Into<Key>,
 {
     fn extract(&self, request: &Parts) -> Result<Key, Rejection> {
-        let missing =
-            || Rejection::new(StatusCode::BAD_REQUEST, "the request does not identify its caller");
+        let missing = || Rejection::missing_key("the request does not identify its caller");
         (self.0)(request).map(Into::into).ok_or_else(missing)
     }
 }

@@ -4,7 +4,7 @@ use http::request::Parts;
 
 use super::KeyExtractor;
 use crate::{
-    model::{Error, IPV6_PREFIX, Key},
+    model::{Error, IPV6_PREFIX, Key, KeyShape},
     rejection::Rejection,
 };
 
@@ -62,6 +62,13 @@ impl KeyExtractor for PeerIp {
     fn extract(&self, request: &Parts) -> Result<Key, Rejection> {
         address(request).map(|address| self.key_of(address)).ok_or_else(missing)
     }
+
+    fn key_shape(&self) -> KeyShape {
+        match self.ipv6_prefix {
+            IPV6_PREFIX => KeyShape::new("ip"),
+            bits => KeyShape::new(format!("ip:{bits}")),
+        }
+    }
 }
 
 pub(super) fn address(request: &Parts) -> Option<IpAddr> {
@@ -86,7 +93,7 @@ pub(super) fn address(request: &Parts) -> Option<IpAddr> {
 }
 
 pub(super) fn missing() -> Rejection {
-    Rejection::internal(
+    Rejection::internal_missing_key(
         "the request has no peer address. With axum, serve \
          `app.into_make_service_with_connect_info::<SocketAddr>()` and keep the `axum` feature on; \
          with tonic, turn on the `tonic` feature; behind a proxy on a Unix socket, use `ForwardedIp` with \

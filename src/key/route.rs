@@ -1,7 +1,11 @@
 use http::request::Parts;
 
 use super::KeyExtractor;
-use crate::{model::Key, protocol::Protocol, rejection::Rejection};
+use crate::{
+    model::{Key, KeyShape},
+    protocol::Protocol,
+    rejection::Rejection,
+};
 
 /// Keys by axum's route template, so `/users/1` and `/users/2` are one, or by the gRPC method.
 ///
@@ -37,13 +41,17 @@ impl KeyExtractor for Route {
             (Some(template), _) => template,
             (None, Some((_, path))) => path,
             (None, None) => {
-                return Err(Rejection::internal(
+                return Err(Rejection::internal_missing_key(
                     "the request has no matched route. Add the rate limit layer with \
                      `Router::layer` or `Router::route_layer`, and keep the `axum` feature on",
                 ));
             }
         };
         Ok(self.key_of(route))
+    }
+
+    fn key_shape(&self) -> KeyShape {
+        KeyShape::new("route")
     }
 }
 

@@ -2,23 +2,61 @@
 
 use std::sync::{Arc, Weak};
 
+use tokio::sync::watch;
+
 use crate::{
     clock::Clock,
-    model::{Decision, PendingDecision, Rule},
+    model::{Decision, Key, KeyShape, PendingDecision, Rule},
     store::operator_data::{OperatorData, StoreFuture},
 };
 
 /// Gives the rules that a layer has at this moment.
-pub(crate) type RuleList = dyn Fn() -> Vec<Rule> + Send + Sync;
+pub(crate) type RuleList = dyn Fn() -> Vec<ListedRule> + Send + Sync;
+
 pub(crate) type StartControls = fn(Arc<dyn OperatorData>, Clock) -> Arc<dyn Controls>;
 
-pub(crate) trait Controls: Send + Sync {
-    /// Applies overrides to the checks, and gives whether their caller is banned.
-    fn apply(&self, pending: &mut PendingDecision) -> bool;
+/// What operators are told of a rule. A rule with plans is listed once for each.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct ListedRule {
+    pub(crate) rule: Rule,
+    pub(crate) shape: KeyShape,
+    pub(crate) plan: Option<String>,
+    /// `None` if that is not known.
+    pub(crate) is_anchored: Option<bool>,
+    /// It counts nothing, so `rule` only gives its name. A ban holds under it all the same.
+    pub(crate) is_unlimited: bool,
+}
 
-    /// For a caller who has no check to apply a ban to.
+impl ListedRule {
+    pub(crate) fn new(rule: Rule, shape: KeyShape) -> Self {
+        Self { rule, shape, plan: None, is_anchored: Some(false), is_unlimited: false }
+    }
+}
+
+/// What the controls say of a request.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Ruling {
+    Ban,
+    /// From all its rules.
+    Exempt,
+    AskTheStore,
+}
+
+pub(crate) trait Controls: Send + Sync {
+    /// Gives each check the rule that any override, pause or exemption makes of its own.
+    fn apply(&self, pending: &mut PendingDecision) -> Ruling;
+
+    /// The first of `keys` that is banned. They are not asked for while nobody is.
+    fn first_banned(&self, keys: &dyn Fn() -> Vec<Key>) -> Option<Key>;
+
+    /// Whether an override gives `key` a count in place of that of `rule`.
     #[cfg(feature = "rule-file")]
-    fn bans(&self, key: &crate::model::Key) -> bool;
+    fn sets_count(&self, rule: &Rule, key: &Key) -> bool;
+
+    fn is_paused(&self, rule: &Rule) -> bool;
+
+    /// Tells of each later change, for callers who are waiting.
+    fn changes(&self) -> watch::Receiver<()>;
 
     /// Counts a decision towards the top callers.
     fn count(&self, decision: &Decision);
@@ -26,7 +64,7 @@ pub(crate) trait Controls: Send + Sync {
     /// Publishes these rules, used or not, for as long as the list lives.
     fn list(&self, rules: Weak<RuleList>);
 
-    /// Takes in the bans and overrides that have changed.
+    /// Takes in the controls that have changed, and restores any that the store has lost.
     fn catch_up(&self) -> StoreFuture<'_, ()>;
 
     /// Publishes the rules, and the counts since the last time.

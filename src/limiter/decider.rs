@@ -13,7 +13,7 @@ use futures_util::{
 use tokio::time::Instant;
 
 use super::{
-    Controls,
+    Controls, Ruling,
     denials::{AskedAt, Denials},
     leases::Leases,
     lines::Lines,
@@ -81,8 +81,10 @@ impl Decider {
 
     /// Starts a charge or a peek.
     pub(super) fn start(self: &Arc<Self>, action: Action, mut pending: PendingDecision) -> Started {
-        if self.controls.as_ref().is_some_and(|controls| controls.apply(&mut pending)) {
-            return Started::Decided(pending.ban());
+        match self.apply_controls(&mut pending) {
+            Ruling::Ban => return Started::Decided(pending.ban()),
+            Ruling::Exempt => return Started::Decided(pending.exempt()),
+            Ruling::AskTheStore => {}
         }
         let now = Instant::now();
         let asked = self.denials.asked_at(&pending, self.clock.us_at(now));
@@ -97,6 +99,10 @@ impl Decider {
             Reply::Ready(Some(answer)) => Started::Decided(self.conclude(action, answer)),
             reply => Started::Asked(Question { reply, action, asked }),
         }
+    }
+
+    pub(super) fn apply_controls(&self, pending: &mut PendingDecision) -> Ruling {
+        self.controls.as_ref().map_or(Ruling::AskTheStore, |controls| controls.apply(pending))
     }
 
     /// Submits an action after whatever Redis has still to be told of its counters.

@@ -88,7 +88,12 @@ impl Deciding {
         if !has_place && retry_pause(decider, &decision, give_up_us).is_none() {
             return Self::Decided(decision);
         }
-        let pending = decision.outcomes().iter().map(Outcome::undecided).collect();
+        let mut pending: PendingDecision =
+            decision.outcomes().iter().map(Outcome::undecided).collect();
+        // Each attempt applies the controls of its own time.
+        for Outcome { check, .. } in pending.outcomes_mut() {
+            check.rule = check.rule.original().clone();
+        }
         let waiter = Waiter { decider: decider.clone(), pending, give_up_us };
         Self::Waiting(waiter.wait(has_place.then_some(decision)).boxed())
     }

@@ -25,7 +25,7 @@ use futures_util::future::{BoxFuture, join_all};
 use self::decider::Decider;
 pub use self::{builder::RateLimiterBuilder, outage::OutagePolicy, store::Store};
 pub(crate) use self::{
-    controls::{Controls, RuleList},
+    controls::{Controls, ListedRule, RuleList, Ruling},
     deciding::Deciding,
 };
 use crate::{
@@ -361,7 +361,8 @@ impl RateLimiter {
 
     /// Makes a layer's rules known before their first use, for as long as `rules` lives.
     pub(crate) fn list_rules(&self, rules: &Arc<RuleList>) {
-        rules().iter().for_each(telemetry::rule_in_use);
+        let counted = rules().into_iter().filter(|listed| !listed.is_unlimited);
+        counted.for_each(|listed| telemetry::rule_in_use(&listed.rule));
         if let Some(controls) = self.controls() {
             controls.list(Arc::downgrade(rules));
         }

@@ -2,9 +2,13 @@
 //!
 //! Only the head of a line asks the store, and only when its retry time comes.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use futures_util::future::{Either, select};
+use tokio::sync::watch;
 
 use super::{
+    Ruling,
     decider::Decider,
     lines::{Room, Turn},
     slots,
@@ -54,26 +58,40 @@ impl Waiter {
                     }
                 }
                 Turn::Head(mut room) => loop {
+                    let mut changes = self.changes_of_controls();
                     let decision = self.attempt().await;
                     let Some(pause) = self.retry_pause(&decision) else {
                         *room = room_after(&decision);
                         return decision;
                     };
-                    clock.sleep_until(clock.after(pause)).await;
+                    self.sleep_until(clock.after(pause), &mut changes).await;
                 },
             }
         }
     }
 
-    /// Waits out the decision's delay. If the caller leaves or is blocked meanwhile, the charge is
-    /// refunded; for a block, the result is its denial.
+    /// Waits out the decision's delay. If the caller leaves, or is blocked or banned meanwhile, the
+    /// charge is refunded, and the result is the denial.
     async fn wait_for_place(&self, decision: Decision) -> Decision {
         if decision.delay().is_zero() {
             return decision;
         }
         let decider = &self.decider;
         let refund = RefundOnDrop { decider, decision: Some(&decision) };
-        decider.clock.sleep_until(decider.clock.after(decision.delay())).await;
+        let (turn_us, mut changes) =
+            (decider.clock.after(decision.delay()), self.changes_of_controls());
+        loop {
+            let mut controlled = self.pending.clone();
+            if decider.apply_controls(&mut controlled) == Ruling::Ban {
+                return controlled.ban();
+            }
+            let is_queued = |outcome: &Outcome| outcome.check.queues() && outcome.is_enforced();
+            if !controlled.outcomes().iter().any(is_queued)
+                || self.sleep_until(turn_us, &mut changes).await
+            {
+                break;
+            }
+        }
 
         let is_blockable = |check: &&Check| check.rule.lockout() != Lockout::Off;
         let blockable = self.pending.checks().filter(is_blockable);
@@ -90,6 +108,24 @@ impl Waiter {
         }
         refund.cancel();
         decision
+    }
+
+    fn changes_of_controls(&self) -> Option<watch::Receiver<()>> {
+        self.decider.controls.as_ref().map(|controls| controls.changes())
+    }
+
+    /// Returns `false` if an operator's change has cut the sleep short.
+    async fn sleep_until(&self, time_us: u64, changes: &mut Option<watch::Receiver<()>>) -> bool {
+        let sleep = pin!(self.decider.clock.sleep_until(time_us));
+        match changes {
+            Some(changes) => {
+                matches!(select(pin!(changes.changed()), sleep).await, Either::Right(_))
+            }
+            None => {
+                sleep.await;
+                true
+            }
+        }
     }
 
     async fn attempt(&self) -> Decision {

@@ -100,7 +100,7 @@ fn start_deciding(
     head: &Parts,
     plan: Option<Plan>,
 ) -> ControlFlow<Verdict, Deciding> {
-    let pending = match config.checks.of(head, plan) {
+    let pending = match config.checks.of(head, plan, config.limiter.controls()) {
         Ok(Some(pending)) => pending,
         Ok(None) => return Break(Ok(None)),
         Err(rejection) => return Break(Err(rejection)),
@@ -175,7 +175,10 @@ where
                     match plan.map(|plan| start_deciding(&held.config, &held.head, Some(plan))) {
                         Ok(Continue(deciding)) => State::Deciding(deciding, Some(held)),
                         Ok(Break(verdict)) => held.after(verdict),
-                        Err(rejection) => held.after(Err(rejection)),
+                        Err(rejection) => {
+                            held.config.checks.report_rejection(&rejection);
+                            held.after(Err(rejection))
+                        }
                     }
                 }
                 StateProjection::Deciding(deciding, request) => {

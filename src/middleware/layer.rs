@@ -10,7 +10,7 @@ use tower_layer::Layer;
 
 use super::{
     HeaderStyle, Plan, RedisRateLimit, Served,
-    plan::{Checks, OfRequest, Policy},
+    plan::{Checks, OfRequest, Policy, listed},
     refunds::RefundCondition,
 };
 use crate::{
@@ -62,7 +62,7 @@ pub(super) struct Config {
     pub(super) faults: Arc<Throttle>,
     pub(super) upgrades: Arc<Throttle>,
     /// Keeps the rules listed for operators.
-    listed: Option<Arc<RuleList>>,
+    listed: Vec<Arc<RuleList>>,
 }
 
 impl RedisRateLimitLayer {
@@ -77,8 +77,9 @@ impl RedisRateLimitLayer {
         key: impl KeyExtractor,
     ) -> Self {
         let rules = rules.into();
-        Self::of(limiter.into(), Checks::fixed(rules.clone(), key), None)
-            .listing(Arc::new(move || rules.to_vec()))
+        let listed = listed(&rules, &key);
+        Self::of(limiter.into(), Checks::fixed(rules, key), None)
+            .listing(Arc::new(move || listed.clone()))
     }
 
     /// Lets an async function of the request's head choose its rules, keys and costs, exempt it,
@@ -114,8 +115,10 @@ impl RedisRateLimitLayer {
     ///
     /// If that makes more than [`Rules::MAX`] rules.
     pub fn and(mut self, rules: impl Into<Rules>, key: impl KeyExtractor) -> Result<Self, Error> {
-        Arc::make_mut(&mut self.0).checks.add(rules.into(), key)?;
-        Ok(self)
+        let rules = rules.into();
+        let listed = listed(&rules, &key);
+        Arc::make_mut(&mut self.0).checks.add(rules, key)?;
+        Ok(self.listing(Arc::new(move || listed.clone())))
     }
 
     /// Sets what a request costs under the rules given so far, a policy's included. The default is 1.
@@ -256,7 +259,7 @@ impl RedisRateLimitLayer {
 
     pub(crate) fn listing(self, rules: Arc<RuleList>) -> Self {
         self.0.limiter.list_rules(&rules);
-        self.with(|config| config.listed = Some(rules))
+        self.with(|config| config.listed.push(rules))
     }
 
     fn of(limiter: RateLimiter, checks: Checks, policy: Option<Policy>) -> Self {
@@ -273,7 +276,7 @@ impl RedisRateLimitLayer {
             observers: Vec::new(),
             faults: Arc::default(),
             upgrades: Arc::default(),
-            listed: None,
+            listed: Vec::new(),
         }))
     }
 

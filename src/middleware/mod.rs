@@ -7,10 +7,13 @@ mod grpc;
 mod headers;
 mod last_made;
 mod layer;
+mod missing_keys;
 mod plan;
 mod refunds;
 mod service;
 
+#[cfg(feature = "rule-file")]
+pub(crate) use self::missing_keys::MissingKeys;
 pub use self::{
     body::ResponseBody, future::ResponseFuture, headers::HeaderStyle, layer::RedisRateLimitLayer,
     plan::Plan, refunds::Served, service::RedisRateLimit,

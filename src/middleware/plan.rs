@@ -5,8 +5,10 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use http::request::Parts;
 
+use super::missing_keys::MissingKeys;
 use crate::{
     key::KeyExtractor,
+    limiter::{Controls, ListedRule},
     model::{Check, Error, PendingDecision, Rules},
     rejection::Rejection,
 };
@@ -50,26 +52,33 @@ struct Group {
     /// `None` for the checks of a policy or a chooser.
     fixed: Option<(Rules, Arc<dyn KeyExtractor>)>,
     cost: Option<OfRequest<u64>>,
+    missing_keys: Arc<MissingKeys>,
+}
+
+impl Group {
+    fn new(fixed: Option<(Rules, Arc<dyn KeyExtractor>)>) -> Self {
+        Self { fixed, cost: None, missing_keys: Arc::default() }
+    }
 }
 
 impl Checks {
     pub(super) fn fixed(rules: Rules, key: impl KeyExtractor) -> Self {
         Self {
-            groups: vec![Group { fixed: Some((rules, Arc::new(key))), cost: None }],
+            groups: vec![Group::new(Some((rules, Arc::new(key))))],
             first_for_cost: 0,
             chooser: None,
         }
     }
 
     pub(super) fn chosen(chooser: Option<Chooser>) -> Self {
-        Self { groups: vec![Group { fixed: None, cost: None }], first_for_cost: 0, chooser }
+        Self { groups: vec![Group::new(None)], first_for_cost: 0, chooser }
     }
 
     pub(super) fn add(&mut self, rules: Rules, key: impl KeyExtractor) -> Result<(), Error> {
         if self.groups.last().is_some_and(|group| group.cost.is_some()) {
             self.first_for_cost = self.groups.len();
         }
-        self.groups.push(Group { fixed: Some((rules, Arc::new(key))), cost: None });
+        self.groups.push(Group::new(Some((rules, Arc::new(key)))));
         let size = |group: &Group| group.fixed.as_ref().map_or(1, |(rules, _)| rules.len());
         Rules::check_count(self.groups.iter().map(size).sum())
     }
@@ -85,11 +94,19 @@ impl Checks {
         self.groups.iter().flat_map(|group| &group.fixed).map(|(rules, _)| rules)
     }
 
+    /// Counts and logs a policy's rejection, if it is for lack of a key.
+    pub(super) fn report_rejection(&self, rejection: &Rejection) {
+        if let Some(of_policy) = self.groups.first().filter(|_| rejection.is_about_key()) {
+            drop(of_policy.missing_keys.report(&[], rejection.clone(), None));
+        }
+    }
+
     /// The checks of `request`, or `None` if it is exempt.
     pub(super) fn of(
         &self,
         request: &Parts,
         plan: Option<Plan>,
+        controls: Option<&dyn Controls>,
     ) -> Result<Option<PendingDecision>, Rejection> {
         let has_plan = plan.is_some();
         let mut pending = match plan {
@@ -104,11 +121,11 @@ impl Checks {
         for group in &self.groups {
             let first = if group.fixed.is_some() { pending.len() } else { 0 };
             if let Some((rules, extractor)) = &group.fixed {
-                match extractor.extract(request) {
+                let banned =
+                    controls.and_then(|it| it.first_banned(&|| extractor.fallback_keys(request)));
+                match banned.map_or_else(|| extractor.extract(request), Ok) {
                     Ok(key) => rules.iter().for_each(|rule| pending.push(Check::new(rule, &key))),
-                    // A shadow rule turns nobody away, not even for lack of a key.
-                    Err(_) if rules.iter().all(|rule| rule.is_shadow()) => {}
-                    Err(rejection) => return Err(rejection),
+                    Err(rejection) => group.missing_keys.report(rules, rejection, controls)?,
                 }
             }
             if let Some(cost) = group.cost.as_ref().map(|cost| cost(request)) {
@@ -133,4 +150,8 @@ impl Checks {
         });
         Ok(Some(pending))
     }
+}
+
+pub(super) fn listed(rules: &Rules, key: &impl KeyExtractor) -> Vec<ListedRule> {
+    rules.iter().map(|rule| ListedRule::new(rule.clone(), key.key_shape())).collect()
 }

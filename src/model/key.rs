@@ -119,7 +119,18 @@ impl Key {
         if self.partition.is_some() { any_in(&self.flat()) } else { any_in(self) }
     }
 
-    fn hashed_parts(&self) -> impl Iterator<Item = &Text> {
+    /// The key that was [read](FromStr) from text, with the parts that hashing took out of it.
+    pub(crate) fn with_hashed_parts(self, parts: &[String]) -> Self {
+        let parts: Vec<Text> = parts.iter().filter_map(|part| Text::from(part).ok()).collect();
+        Self { hashed_parts: gather(parts.iter()), ..self }
+    }
+
+    /// Whether it is made of other keys.
+    pub(crate) fn is_composite(&self) -> bool {
+        self.partition.is_some() || self.text.starts_with('(') || self.text.starts_with("p#")
+    }
+
+    pub(crate) fn hashed_parts(&self) -> impl Iterator<Item = &Text> {
         self.hashed_parts.iter().flat_map(|parts| parts.iter())
     }
 

@@ -9,6 +9,7 @@ mod decision;
 mod error;
 pub(crate) mod escape;
 mod key;
+mod key_shape;
 mod key_text;
 mod lock;
 mod outcome;
@@ -28,11 +29,12 @@ pub(crate) use self::{
     algorithm::{Family, with_algorithms},
     decision::SlotGuard,
     key::IPV6_PREFIX,
+    key_shape::KeyShape,
     lock::Lock,
     outcome::{CountedIn, Progress, Receipt, Wait},
     pending::PendingDecision,
     quota::span_ms,
-    rule::{HASHER, Lockout},
+    rule::{HASHER, Lockout, Relief},
     window::Window,
 };
 pub use self::{

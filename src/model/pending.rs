@@ -1,6 +1,6 @@
 //! A decision before it is made.
 
-use super::{Algorithm, Check, Decision, Denial, Error, Outcome, Progress, Rules, Source};
+use super::{Algorithm, Check, Decision, Denial, Error, Outcome, Progress, Rules, Source, Wait};
 
 /// The checks of one decision, each with an outcome for a store to fill in.
 #[derive(Clone, Debug, Default)]
@@ -98,6 +98,15 @@ impl PendingDecision {
                 denial: Denial::Banned,
                 ..outcome.undecided()
             };
+        }
+        self.decide(Source::Store, None)
+    }
+
+    /// The decision for a caller who is exempt from every rule.
+    pub(crate) fn exempt(mut self) -> Decision {
+        for outcome in &mut self.0 {
+            (outcome.progress, outcome.wait) = (Progress::Decided, Wait::None);
+            outcome.remaining = outcome.limit();
         }
         self.decide(Source::Store, None)
     }

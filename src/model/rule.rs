@@ -42,7 +42,7 @@ struct Inner {
     counter_hash: u64,
     settings: Settings,
     counter: Arc<str>,
-    /// The rule that an operator's override has made this one from.
+    /// The rule that an operator's control has made this one from.
     original: Option<Rule>,
 }
 
@@ -52,11 +52,21 @@ struct Settings {
     is_named: bool,
     quota: Quota,
     shadow: bool,
+    relief: Option<Relief>,
     hidden: bool,
     leased: bool,
     lockout: Lockout,
     #[cfg(feature = "calendar")]
     zone: Option<jiff::tz::TimeZone>,
+}
+
+/// An operator's order that a rule deny nobody. It keeps its counters, unlike a shadow rule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Relief {
+    /// It goes on counting.
+    Paused,
+    /// It counts nothing.
+    Exempt,
 }
 
 /// Whether a rule can deny a caller who has quota left. Stricter is greater.
@@ -176,9 +186,10 @@ impl Rule {
         self.0.settings.quota
     }
 
-    /// Whether the rule is in [shadow mode](Self::shadow).
+    /// Whether the rule is in [shadow mode](Self::shadow). In a decision, that is also true of a rule
+    /// that an operator has paused, or has exempted the caller from.
     pub fn is_shadow(&self) -> bool {
-        self.0.settings.shadow
+        self.0.settings.shadow || self.relief().is_some()
     }
 
     pub(crate) fn is_named(&self) -> bool {
@@ -202,20 +213,39 @@ impl Rule {
         None
     }
 
-    /// The rule with another count, on the same counter.
+    /// The rule with an operator's count, on the same counter.
     pub(crate) fn overridden(&self, count: u64) -> Result<Self, Error> {
-        let original = self.without_override();
-        let quota = original.quota().with_count(count).map_err(|error| error.about(self.name()))?;
-        Ok(Self(Arc::new(Inner {
-            counter_hash: self.counter_hash(),
-            settings: Settings { quota, ..self.settings() },
-            counter: self.counter().clone(),
-            original: Some(original.clone()),
-        })))
+        let quota = self.original().quota().with_count(count);
+        let quota = quota.map_err(|error| error.about(self.name()))?;
+        Ok(self.controlled(Settings { quota, ..self.settings() }))
     }
 
-    pub(crate) fn without_override(&self) -> &Self {
+    /// The rule as it is while it denies nobody. It neither starts nor obeys a lockout.
+    pub(crate) fn relieved(&self, relief: Relief) -> Self {
+        let (relief, lockout) = (Some(relief), Lockout::Off);
+        self.controlled(Settings { relief, lockout, leased: false, ..self.settings() })
+    }
+
+    fn controlled(&self, settings: Settings) -> Self {
+        Self(Arc::new(Inner {
+            counter_hash: self.counter_hash(),
+            settings,
+            counter: self.counter().clone(),
+            original: Some(self.original().clone()),
+        }))
+    }
+
+    /// The rule without any operator's control.
+    pub(crate) fn original(&self) -> &Self {
         self.0.original.as_ref().unwrap_or(self)
+    }
+
+    pub(crate) fn relief(&self) -> Option<Relief> {
+        self.0.settings.relief
+    }
+
+    pub(crate) fn is_exempt(&self) -> bool {
+        self.relief() == Some(Relief::Exempt)
     }
 
     pub(crate) fn is_leased(&self) -> bool {
@@ -271,6 +301,7 @@ impl Settings {
             is_named,
             quota,
             shadow: false,
+            relief: None,
             hidden: false,
             leased: false,
             lockout: Lockout::Off,

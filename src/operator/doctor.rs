@@ -7,7 +7,7 @@ use redis::InfoDict;
 use super::Operator;
 use crate::{
     model::{Error, ErrorKind, Rule},
-    store::operator_data::{ServerFacts, Write},
+    store::operator_data::{Scoring, ServerFacts, Write},
 };
 
 const SLOW_ROUND_TRIP: Duration = Duration::from_millis(25);
@@ -42,41 +42,36 @@ fn finding(topic: &'static str, severity: Severity, detail: impl Into<String>) -
     Finding { topic, severity, detail: detail.into() }
 }
 
-impl Operator {
-    /// What the server is, how far away it is, and whether its ACL, eviction policy, sharding,
-    /// clock or persistence would make limits wrong. A server that cannot be reached is a finding,
-    /// not an error.
-    pub async fn doctor(&self) -> Vec<Finding> {
-        let counting = self.limiter.verify().await;
-        let servers = match self.operator_data().servers().await {
-            Ok(servers) => servers,
-            Err(error) => return vec![finding("server", Severity::Problem, error.to_string())],
-        };
-        let mut findings: Vec<Finding> = servers.iter().flat_map(examine).collect();
-        if !servers.is_empty() && servers.iter().all(|server| server.round_trip.is_err()) {
-            return findings;
-        }
-        findings.push(access("counting", counting, "this user can run the limiter's script"));
-        let probe = Write {
-            set: "probe".to_owned(),
-            entries: vec![("doctor".to_owned(), 1)],
-            adds_up: true,
-            keep: 1,
-            lifetime_ms: 1_000,
-        };
-        let written = self.operator_data().write(probe).await;
-        findings.push(access("controls", written, "this user can publish top callers"));
-        let rules = self.rules().await;
-        if let Some(rule) = rules.iter().flatten().find(|rule| rule.quota().period() > DAY) {
-            findings.extend(servers.iter().filter_map(|server| persistence(server, rule)));
-        }
-        findings.push(match rules.map(|rules| rules.len()) {
+pub(super) async fn examine_all(operator: &Operator) -> Vec<Finding> {
+    let counting = operator.limiter.verify().await;
+    let servers = match operator.store().servers().await {
+        Ok(servers) => servers,
+        Err(error) => return vec![finding("server", Severity::Problem, error.to_string())],
+    };
+    let mut findings: Vec<Finding> = servers.iter().flat_map(examine).collect();
+    if !servers.is_empty() && servers.iter().all(|server| server.round_trip.is_err()) {
+        return findings;
+    }
+    findings.push(access("counting", counting, "this user can run the limiter's script"));
+    let probe = Write {
+        set: "probe".to_owned(),
+        entries: vec![("doctor".to_owned(), 1)],
+        scoring: Scoring::Add,
+        keep: 1,
+        lifetime_ms: 1_000,
+    };
+    let written = operator.store().write(probe).await;
+    findings.push(access("controls", written, "this user can publish top callers"));
+    let rules = operator.rules().await;
+    if let Some(rule) = rules.iter().flatten().find(|rule| rule.quota().period() > DAY) {
+        findings.extend(servers.iter().filter_map(|server| persistence(server, rule)));
+    }
+    findings.push(match rules.map(|rules| rules.len()) {
             Ok(0) => finding("instances", Severity::Warning, "no instance has published a rule; turn on operator_controls(true), and check the prefix"),
             Ok(count) => finding("instances", Severity::Ok, format!("published rules: {count}")),
             Err(error) => finding("instances", Severity::Warning, error.to_string()),
         });
-        findings
-    }
+    findings
 }
 
 fn access(topic: &'static str, result: Result<(), Error>, success: &str) -> Finding {

@@ -7,8 +7,11 @@ use std::{
 
 use serde_json::json;
 
-use super::{Operator, control::time_at};
-use crate::{model::Error, store::operator_data::Write};
+use super::{control::time_at, fields};
+use crate::{
+    model::Error,
+    store::operator_data::{OperatorData, Scoring, Write},
+};
 
 const LOG: &str = "log";
 const MAX_ENTRIES: usize = 1_000;
@@ -27,54 +30,58 @@ pub struct LogEntry {
     pub change: String,
     /// Why.
     pub reason: String,
+    /// What it replaced or erased, in words. Empty if that was nothing.
+    pub before: String,
 }
 
-impl Operator {
-    /// The last 1,000 changes, oldest first.
-    pub async fn log(&self) -> Result<Vec<LogEntry>, Error> {
-        let entry = |(member, at): (String, u64)| {
-            let fields: Vec<String> = serde_json::from_str(&member).ok()?;
-            let mut fields = fields.into_iter().skip(1);
-            let (actor, change, reason) = (fields.next()?, fields.next()?, fields.next()?);
-            Some(LogEntry { at: time_at(at), actor, change, reason })
-        };
-        Ok(self
-            .operator_data()
-            .read(LOG, 0, MAX_ENTRIES)
-            .await?
-            .into_iter()
-            .filter_map(entry)
-            .collect())
-    }
+pub(super) struct Change<'a> {
+    pub(super) actor: &'a str,
+    pub(super) what: &'a str,
+    pub(super) reason: &'a str,
+    pub(super) before: &'a str,
+}
 
-    pub(super) fn check_texts(&self, reason: &str) -> Result<(), Error> {
-        for (what, text) in [("reason", reason), ("actor's name", &self.actor)] {
-            if text.len() > MAX_TEXT {
-                let length = text.len();
-                let fault = format_args!("the {what} has {MAX_TEXT} bytes at most, not {length}");
-                return Err(Error::invalid(fault));
-            }
+pub(super) async fn read(store: &dyn OperatorData) -> Result<Vec<LogEntry>, Error> {
+    let entry = |(text, at): (String, u64)| {
+        let (_id, actor, change, reason, before): (String, _, _, _, Option<String>) =
+            fields::read(&text, 5)?;
+        Some(LogEntry {
+            at: time_at(at),
+            actor,
+            change,
+            reason,
+            before: before.unwrap_or_default(),
+        })
+    };
+    Ok(store.read(LOG, 0, MAX_ENTRIES).await?.into_iter().filter_map(entry).collect())
+}
+
+pub(super) fn check_texts(actor: &str, reason: &str) -> Result<(), Error> {
+    for (what, text) in [("reason", reason), ("actor's name", actor)] {
+        if text.len() > MAX_TEXT {
+            let length = text.len();
+            let fault = format_args!("the {what} has {MAX_TEXT} bytes at most, not {length}");
+            return Err(Error::invalid(fault));
         }
-        Ok(())
     }
+    Ok(())
+}
 
-    pub(super) async fn write_log(
-        &self,
-        now: u64,
-        change: &str,
-        reason: &str,
-    ) -> Result<(), Error> {
-        // Keeps like entries apart, and those of one millisecond in order.
-        static WRITTEN: AtomicU64 = AtomicU64::new(0);
-        let id = format!("{now}-{:012}", WRITTEN.fetch_add(1, Ordering::Relaxed));
-        let write = Write {
-            set: LOG.to_owned(),
-            entries: vec![(json!([id, self.actor, change, reason]).to_string(), now)],
-            adds_up: false,
-            keep: MAX_ENTRIES,
-            lifetime_ms: LIFETIME_MS,
-        };
-        let written = self.operator_data().write(write).await;
-        written.map_err(|error| error.about("the change was made, but not logged"))
-    }
+pub(super) async fn write(
+    store: &dyn OperatorData,
+    now: u64,
+    change: Change<'_>,
+) -> Result<(), Error> {
+    // Keeps like entries apart, and those of one millisecond in order.
+    static WRITTEN: AtomicU64 = AtomicU64::new(0);
+    let id = format!("{now}-{:012}", WRITTEN.fetch_add(1, Ordering::Relaxed));
+    let Change { actor, what, reason, before } = change;
+    let write = Write {
+        set: LOG.to_owned(),
+        entries: vec![(json!([id, actor, what, reason, before]).to_string(), now)],
+        scoring: Scoring::Set,
+        keep: MAX_ENTRIES,
+        lifetime_ms: LIFETIME_MS,
+    };
+    store.write(write).await.map_err(|error| error.about("the change was made, but not logged"))
 }

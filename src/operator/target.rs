@@ -11,7 +11,7 @@ use crate::model::{Error, Key, parse_range};
 /// A range with a shorter prefix counts as very wide.
 const WIDE_PREFIX: u8 = 8;
 
-/// Whom a ban is for: one caller, or a range of addresses.
+/// Whom a control is for: one caller, or a range of addresses.
 ///
 /// It parses from a key's own text (`t:alice`), an address, a range (`203.0.113.0/24`), or else a
 /// name (`alice`). An IPv6 address stands for its /64, as it does in a [`Key`], and a port is
@@ -35,6 +35,33 @@ impl Target {
                 Some(Key::address(range.addr().into(), range.prefix_len()))
             }
             Kind::Range(IpNet::V4(_)) => None,
+        }
+    }
+
+    /// Whether a ban on this target would refuse `other` too.
+    pub fn covers(&self, other: &Self) -> bool {
+        match (&other.0, self.addresses()) {
+            (Kind::Range(range), own) => own.is_some_and(|own| own.contains(range)),
+            (Kind::Caller(key), Some(own)) => {
+                key.any_part(|part| addresses(part).is_some_and(|it| own.contains(&it)))
+            }
+            (Kind::Caller(key), None) => {
+                self.key().is_some_and(|own| key.any_part(|part| part == own.flat().text()))
+            }
+        }
+    }
+
+    /// Whether `key` has the target as a part, or has a network around it.
+    pub(super) fn is_in(&self, key: &Key) -> bool {
+        let is_around =
+            |own: IpNet| key.any_part(|part| addresses(part).is_some_and(|it| it.contains(&own)));
+        self.covers(&key.clone().into()) || self.addresses().is_some_and(is_around)
+    }
+
+    pub(super) fn addresses(&self) -> Option<IpNet> {
+        match &self.0 {
+            Kind::Caller(key) => addresses(key.text()).filter(|_| key.partition().is_none()),
+            Kind::Range(range) => Some(*range),
         }
     }
 

@@ -4,10 +4,9 @@ use std::{collections::HashMap, time::Duration};
 
 use futures_util::future::try_join_all;
 
-use super::Operator;
 use crate::{
     model::{Check, Error, Key, Rule},
-    store::operator_data::Write,
+    store::operator_data::{OperatorData, Scoring, Write},
 };
 
 pub(super) const REQUESTS: &str = "requests";
@@ -45,43 +44,40 @@ pub(super) fn addition(kind: &str, ranked: &[(u64, Check)], now: u64) -> Option<
     Some(Write {
         set: set(kind, &ranked.first()?.1.rule, now / MINUTE_MS),
         entries: head.map(|(count, check)| (check.key.to_string(), *count)).collect(),
-        adds_up: true,
+        scoring: Scoring::Add,
         keep: KEPT,
         lifetime_ms: (MAX_MINUTES + 1) * MINUTE_MS,
     })
 }
 
-impl Operator {
-    /// The top callers of each rule, across instances, over the `last` 15 minutes at most. The span
-    /// reaches back to the start of a minute, and the counts are about two seconds behind.
-    pub async fn top(&self, last: Duration) -> Result<Vec<Top>, Error> {
-        if last > Duration::from_millis(MAX_MINUTES * MINUTE_MS) {
-            let fault =
-                format_args!("top callers are kept for {MAX_MINUTES} minutes; ask for less");
-            return Err(Error::invalid(fault));
-        }
-        let mut rules = self.rules().await?;
-        rules.dedup_by(|one, other| one.counter() == other.counter());
-        let now = self.operator_data().now().await?;
-        let minutes = now.saturating_sub(last.as_millis() as u64) / MINUTE_MS..=now / MINUTE_MS;
-        let mut tops = Vec::new();
-        for rule in rules {
-            let sets = |kind| minutes.clone().map(|minute| set(kind, &rule, minute)).collect();
-            let busiest = self.sum(sets(REQUESTS)).await?;
-            tops.push(Top { busiest, most_denied: self.sum(sets(DENIALS)).await?, rule });
-        }
-        Ok(tops)
+pub(super) async fn read(
+    store: &dyn OperatorData,
+    mut rules: Vec<Rule>,
+    last: Duration,
+    now: u64,
+) -> Result<Vec<Top>, Error> {
+    if last > Duration::from_millis(MAX_MINUTES * MINUTE_MS) {
+        let fault = format_args!("top callers are kept for {MAX_MINUTES} minutes; ask for less");
+        return Err(Error::invalid(fault));
     }
+    rules.dedup_by(|one, other| one.counter() == other.counter());
+    let minutes = now.saturating_sub(last.as_millis() as u64) / MINUTE_MS..=now / MINUTE_MS;
+    let mut tops = Vec::new();
+    for rule in rules {
+        let sets = |kind| minutes.clone().map(|minute| set(kind, &rule, minute)).collect();
+        let busiest = sum(store, sets(REQUESTS)).await?;
+        tops.push(Top { busiest, most_denied: sum(store, sets(DENIALS)).await?, rule });
+    }
+    Ok(tops)
+}
 
-    async fn sum(&self, sets: Vec<String>) -> Result<Vec<(Key, u64)>, Error> {
-        let minutes =
-            try_join_all(sets.iter().map(|set| self.operator_data().read(set, 0, KEPT))).await?;
-        let mut sums: HashMap<String, u64> = HashMap::new();
-        for (caller, count) in minutes.into_iter().flatten() {
-            *sums.entry(caller).or_default() += count;
-        }
-        let mut sums: Vec<_> = sums.into_iter().collect();
-        sums.sort_by(|one, other| (other.1, &one.0).cmp(&(one.1, &other.0)));
-        Ok(sums.into_iter().filter_map(|(key, count)| Some((key.parse().ok()?, count))).collect())
+async fn sum(store: &dyn OperatorData, sets: Vec<String>) -> Result<Vec<(Key, u64)>, Error> {
+    let minutes = try_join_all(sets.iter().map(|set| store.read(set, 0, KEPT))).await?;
+    let mut sums: HashMap<String, u64> = HashMap::new();
+    for (caller, count) in minutes.into_iter().flatten() {
+        *sums.entry(caller).or_default() += count;
     }
+    let mut sums: Vec<_> = sums.into_iter().collect();
+    sums.sort_by(|one, other| (other.1, &one.0).cmp(&(one.1, &other.0)));
+    Ok(sums.into_iter().filter_map(|(key, count)| Some((key.parse().ok()?, count))).collect())
 }

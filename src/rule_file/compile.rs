@@ -8,7 +8,7 @@ use toml::Spanned;
 use super::{
     Application,
     fields::{grpc_method, host, method, statuses},
-    keys::CompositeKey,
+    keys::{self, CompositeKey},
     overlap::{self, Overlap},
     paths::{Pattern, Tree},
     rule_set::{CompiledRule, Costs, Exemption, RuleMatch, RuleSet},
@@ -191,15 +191,27 @@ impl Compiler<'_> {
                 ));
             }
         }
+        let keys = read_each(Some(&written.key), |text| {
+            CompositeKey::parse(text, address, self.application)
+        })?;
+        let shape = keys::shape(&keys);
+        let has_fallback = shape.choices().count() > 1;
+        let stand_in = default_rule.clone().unwrap_or_else(|| {
+            let rule =
+                Rule::new(written.name.get_ref().trim(), Quota::per_second(u32::MAX)).hidden();
+            if written.shadow { rule.shadow() } else { rule }
+        });
         Ok(CompiledRule {
             line: self.line(written.name.span().start),
             name: written.name.get_ref().trim().to_owned(),
             paths,
             hosts: read_each(written.host.as_ref(), host)?,
             methods: read_each(written.methods.as_ref(), method)?,
-            keys: read_each(Some(&written.key), |text| {
-                CompositeKey::parse(text, address, self.application)
-            })?,
+            keys,
+            shape,
+            has_fallback,
+            missing_keys: Default::default(),
+            stand_in,
             costs: costs(written, &rules)?,
             default_rule,
             plans,

@@ -7,7 +7,7 @@ use http::request::Parts;
 use super::{Application, paths::Pattern};
 use crate::{
     key::{BearerToken, ForwardedIp, Global, Header, KeyExtractor, Route},
-    model::{Error, Key},
+    model::{Error, Key, KeyShape},
     rejection::Rejection,
 };
 
@@ -48,6 +48,14 @@ impl CompositeKey {
         text.split('+').map(part).collect::<Result<_, _>>().map(Self)
     }
 
+    fn shape(&self) -> Option<KeyShape> {
+        let shape = |part: &Part| match part {
+            Part::Extractor(extractor) => extractor.key_shape(),
+            Part::Route => Route.key_shape(),
+        };
+        self.0.iter().map(shape).reduce(|earlier, next| earlier.and(&next))
+    }
+
     fn extract(&self, request: &Parts, matched: &Pattern) -> Result<Key, Rejection> {
         let mut together: Option<Key> = None;
         for part in &self.0 {
@@ -80,6 +88,28 @@ pub(super) fn first_present(
         }
     }
     Err(last_absent.unwrap_or_else(no_key))
+}
+
+/// Every key that the request has under `choices`, whether or not it is the first.
+pub(super) fn all_present(
+    choices: &[CompositeKey],
+    request: &Parts,
+    matched: &Pattern,
+) -> Vec<Key> {
+    let fallbacks = choices.iter().flat_map(|choice| &choice.0).flat_map(|part| match part {
+        Part::Extractor(extractor) => extractor.fallback_keys(request),
+        Part::Route => Vec::new(),
+    });
+    choices
+        .iter()
+        .filter_map(|choice| choice.extract(request, matched).ok())
+        .chain(fallbacks)
+        .collect()
+}
+
+pub(super) fn shape(choices: &[CompositeKey]) -> KeyShape {
+    let shapes = choices.iter().filter_map(CompositeKey::shape);
+    shapes.reduce(|earlier, next| earlier.or(&next)).unwrap_or_else(KeyShape::custom)
 }
 
 fn no_key() -> Rejection {

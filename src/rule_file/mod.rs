@@ -141,7 +141,7 @@ impl RuleFile {
             }),
         )
         .refund_where(Arc::new(move |rule, served| refunder.rules.load().is_refunded(rule, served)))
-        .listing(Arc::new(move || file.rules()))
+        .listing(Arc::new(move || file.0.rules.load().listed()))
     }
 
     /// Puts other rules in force, all at once. Callers keep their usage under rules whose name,

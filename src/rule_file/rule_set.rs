@@ -9,14 +9,14 @@ use smallvec::SmallVec;
 
 use super::{
     Application,
-    keys::{CompositeKey, first_present},
+    keys::{CompositeKey, all_present, first_present},
     paths::{Pattern, Tree, for_each_reading},
 };
 use crate::{
     key::ForwardedIp,
-    limiter::Controls,
-    middleware::Served,
-    model::{Check, PendingDecision, Rule},
+    limiter::{Controls, ListedRule},
+    middleware::{MissingKeys, Served},
+    model::{Check, KeyShape, PendingDecision, Rule},
     rejection::Rejection,
 };
 
@@ -54,6 +54,12 @@ pub(super) struct CompiledRule {
     /// Empty for all.
     pub(super) methods: Vec<Method>,
     pub(super) keys: Vec<CompositeKey>,
+    pub(super) shape: KeyShape,
+    /// Whether a request can have more than one of its keys.
+    pub(super) has_fallback: bool,
+    pub(super) missing_keys: MissingKeys,
+    /// The default rule, or if that is unlimited, one that carries its name.
+    pub(super) stand_in: Rule,
     /// `None` is unlimited.
     pub(super) default_rule: Option<Rule>,
     pub(super) plans: HashMap<String, Option<Rule>>,
@@ -84,19 +90,8 @@ impl RuleSet {
         let mut pending = PendingDecision::from(Vec::with_capacity(matching.len()));
         for found in matching {
             let entry = &self.entries[found.entry];
-            let Some(rule) = entry.rule_for(request, application) else {
-                if let Some(check) =
-                    controls.and_then(|it| entry.check_if_banned(found, request, it))
-                {
-                    pending.push(check);
-                }
-                continue;
-            };
-            match entry.check(rule, found, request, application) {
-                Ok(check) => pending.push(check),
-                // A shadow rule turns nobody away, not even for lack of a key.
-                Err(_) if rule.is_shadow() => {}
-                Err(rejection) => return Err(rejection),
+            if let Some(check) = entry.check(found, request, application, controls)? {
+                pending.push(check);
             }
         }
         Ok(Some(pending))
@@ -149,16 +144,12 @@ impl RuleSet {
     }
 
     pub(super) fn rules(&self) -> Vec<Rule> {
-        let of_entry = |entry: &CompiledRule| {
-            let mut plans: Vec<_> = entry.plans.iter().collect();
-            plans.sort_by_key(|(name, _)| *name);
-            let rules = plans
-                .into_iter()
-                .map(|(_, rule)| rule)
-                .chain(entry.plans.is_empty().then_some(&entry.default_rule));
-            rules.flatten().cloned().collect::<Vec<_>>()
-        };
-        self.entries.iter().flat_map(of_entry).collect()
+        let counted = self.listed().into_iter().filter(|listed| !listed.is_unlimited);
+        counted.map(|listed| listed.rule).collect()
+    }
+
+    pub(super) fn listed(&self) -> Vec<ListedRule> {
+        self.entries.iter().flat_map(CompiledRule::listed).collect()
     }
 }
 
@@ -180,33 +171,59 @@ impl CompiledRule {
         listed.unwrap_or(&self.default_rule).as_ref()
     }
 
-    /// An unlimited plan is no way around a ban. The check spends nothing, in case the ban is lifted
-    /// before it is decided.
-    fn check_if_banned(
-        &self,
-        found: RuleMatch,
-        request: &Parts,
-        controls: &dyn Controls,
-    ) -> Option<Check> {
-        let rule = self.default_rule.as_ref()?;
-        let key = first_present(&self.keys, request, &self.paths[found.path]).ok()?;
-        controls.bans(&key).then(|| Check::new(rule, key).with_cost(0))
+    fn listed(&self) -> Vec<ListedRule> {
+        let usual = ListedRule {
+            is_anchored: Some(self.is_anchored),
+            is_unlimited: self.default_rule.is_none(),
+            ..ListedRule::new(self.stand_in.clone(), self.shape.clone())
+        };
+        let of_plan = |(plan, rule): (&String, &Option<Rule>)| {
+            Some(ListedRule { rule: rule.clone()?, plan: Some(plan.clone()), ..usual.clone() })
+        };
+        let mut plans: Vec<ListedRule> = self.plans.iter().filter_map(of_plan).collect();
+        plans.sort_by(|one, other| one.plan.cmp(&other.plan));
+        if plans.is_empty() { vec![usual] } else { plans }
     }
 
+    /// `None` if the rule does not count this request.
     fn check(
         &self,
-        rule: &Rule,
         found: RuleMatch,
         request: &Parts,
         application: &Application,
-    ) -> Result<Check, Rejection> {
-        let key = first_present(&self.keys, request, &self.paths[found.path])?;
-        let check = Check::new(rule, key).with_cost(self.costs.of(request));
+        controls: Option<&dyn Controls>,
+    ) -> Result<Option<Check>, Rejection> {
+        let (pattern, rule) = (&self.paths[found.path], self.rule_for(request, application));
+        // Neither another key nor an unlimited plan is a way around a ban. The check spends nothing,
+        // in case the ban is lifted before it is decided.
+        let may_dodge = rule.is_none() || self.has_fallback;
+        let controls_of_bans = controls.filter(|_| may_dodge && !self.stand_in.is_shadow());
+        let all_keys = || all_present(&self.keys, request, pattern);
+        if let Some(banned) = controls_of_bans.and_then(|it| it.first_banned(&all_keys)) {
+            return Ok(Some(Check::new(rule.unwrap_or(&self.stand_in), banned).with_cost(0)));
+        }
+        let key = || first_present(&self.keys, request, pattern);
+        let check = match (rule, self.default_rule.as_ref().zip(controls)) {
+            (Some(rule), _) => match key() {
+                Ok(key) => Check::new(rule, key),
+                Err(rejection) => {
+                    let rules = std::slice::from_ref(rule);
+                    return self.missing_keys.report(rules, rejection, controls).map(|()| None);
+                }
+            },
+            // An override holds under an unlimited plan too.
+            (None, Some((default, controls))) => match key() {
+                Ok(key) if controls.sets_count(default, &key) => Check::new(default, key),
+                _ => return Ok(None),
+            },
+            (None, None) => return Ok(None),
+        };
+        let check = check.with_cost(self.costs.of(request));
         let anchor_of = application.anchor_of.as_ref().filter(|_| self.is_anchored);
-        Ok(match anchor_of.and_then(|anchor_of| anchor_of(request)) {
+        Ok(Some(match anchor_of.and_then(|anchor_of| anchor_of(request)) {
             Some(anchor) => check.with_anchor(anchor),
             None => check,
-        })
+        }))
     }
 }
 

@@ -75,7 +75,7 @@ impl Reading {
         let now = moment.now;
         (outcome.progress, outcome.wait) = (Progress::Decided, self.wait(moment));
         outcome.denial = self.lock.denial(now).unwrap_or(Denial::QuotaSpent);
-        if is_charged && outcome.wait == Wait::None {
+        if is_charged && outcome.wait == Wait::None && !outcome.check.rule.is_exempt() {
             if self.limit.cost > 0 {
                 if self.limit.algorithm.family() == Family::Queue {
                     outcome.delay_ms = self.usage.clears_at(&self.limit).saturating_sub(now);

@@ -11,7 +11,7 @@ use foldhash::HashMap;
 use metrics::{Counter, Histogram, counter, histogram};
 use parking_lot::RwLock;
 
-use crate::model::{Rule, Source};
+use crate::model::{Relief, Rule, Source};
 
 /// A series that a thread counts this often within [`HANDLE_LIFE`] is not looked up each time.
 const BUSY: u32 = 32;
@@ -40,7 +40,7 @@ pub(super) enum RequestOutcome {
 /// Names a series to the thread's handles. A rule stands in it as the hash of its counter.
 #[derive(PartialEq, Eq, Hash)]
 enum Series {
-    Decisions(u64, Verdict, Source),
+    Decisions(u64, Verdict, Source, Option<Relief>),
     Refunds(u64),
     Requests(RequestOutcome),
     Bans,
@@ -89,7 +89,7 @@ pub(super) fn batch_histograms() -> [Histogram; 2] {
 }
 
 pub(super) fn count(rule: &Rule, verdict: Verdict, source: Source, now: Instant) {
-    let id = Series::Decisions(rule.counter_hash(), verdict, source);
+    let id = Series::Decisions(rule.counter_hash(), verdict, source, rule.relief());
     increment(id, now, || series(rule, verdict, source));
 }
 
@@ -144,8 +144,23 @@ pub(super) fn series(rule: &Rule, verdict: Verdict, source: Source) -> Counter {
         Source::OutageAllow => "outage_allow",
         Source::OutageRefuse => "outage_refuse",
     };
-    let mode = if rule.is_shadow() { "shadow" } else { "enforced" };
+    let mode = mode(rule);
     counter!("rate_limit_decisions_total", "rule" => label(rule), "outcome" => outcome, "mode" => mode, "source" => source)
+}
+
+/// With no `rule`, it is for requests that a policy rejects before it has chosen any.
+pub(super) fn missing_keys(rule: Option<&Rule>) -> Counter {
+    let (name, mode) = rule.map_or(("none".into(), "enforced"), |rule| (label(rule), mode(rule)));
+    counter!("rate_limit_missing_keys_total", "rule" => name, "mode" => mode)
+}
+
+fn mode(rule: &Rule) -> &'static str {
+    match rule.relief() {
+        Some(Relief::Paused) => "paused",
+        Some(Relief::Exempt) => "exempt",
+        None if rule.is_shadow() => "shadow",
+        None => "enforced",
+    }
 }
 
 /// The rule's name, unless too many others have had a label before it.

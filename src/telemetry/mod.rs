@@ -84,6 +84,11 @@ mod recorder {
         );
         describe_counter!("rate_limit_refunds_total", Unit::Count, "Charges refunded, by rule.");
         describe_counter!(
+            "rate_limit_missing_keys_total",
+            Unit::Count,
+            "Requests that lack a rule's key, or give two. An enforced rule rejects them."
+        );
+        describe_counter!(
             "rate_limit_bans_total",
             Unit::Count,
             "Requests refused because their caller is banned."
@@ -128,6 +133,11 @@ mod recorder {
             decisions::series(rule, verdict, Source::Store).increment(0);
         }
         decisions::refunds(rule).increment(0);
+        decisions::missing_keys(Some(rule)).increment(0);
+    }
+
+    pub(crate) fn missing_key(rule: Option<&Rule>) {
+        decisions::missing_keys(rule).increment(1);
     }
 
     pub(crate) fn refunded(rule: &Rule) {
@@ -199,6 +209,7 @@ mod recorder {
 
     pub(crate) fn started() {}
     pub(crate) fn rule_in_use(_: &Rule) {}
+    pub(crate) fn missing_key(_: Option<&Rule>) {}
     pub(crate) fn refunded(_: &Rule) {}
     pub(crate) fn decided(_: &Decision) {}
     pub(crate) fn uncounted(_: &PendingDecision, _: Source) {}

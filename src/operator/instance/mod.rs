@@ -1,7 +1,7 @@
 //! An instance's side of the controls: it obeys them from memory, and talks to the store in the
 //! background.
 
-pub(super) mod in_force;
+mod publisher;
 mod replica;
 mod tally;
 
@@ -14,24 +14,25 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use tokio::sync::watch;
 
 use self::{
-    in_force::InForce,
-    replica::{Backup, Canary},
-    tally::Tally,
+    publisher::Publisher,
+    replica::{Event, Replica},
+    tally::{Seen, Tally},
 };
 use super::{
-    Control,
-    control::read_changes,
-    published::Publisher,
+    in_force::InForce,
+    log::{self, Change},
+    published::{self, COMPOSITES, LOCKOUTS, Sighting},
     top::{DENIALS, REQUESTS, addition},
 };
 use crate::{
     clock::Clock,
-    limiter::{Controls, RuleList},
-    model::{Decision, PendingDecision},
-    store::operator_data::{OperatorData, StoreFuture},
+    limiter::{Controls, RuleList, Ruling},
+    model::{Check, Decision, Error, Key, Outcome, PendingDecision, Rule},
+    store::operator_data::{Merge, Merged, OperatorData, Purpose, StoreFuture, Write},
     tasks,
     telemetry::Throttle,
 };
@@ -39,6 +40,10 @@ use crate::{
 const CATCH_UP_PAUSE: Duration = Duration::from_millis(500);
 const PUBLISH_PAUSE: Duration = Duration::from_secs(2);
 const SWEEP_PAUSE: Duration = Duration::from_secs(60);
+/// How many of a rule's busiest keys, and of its most denied, can be found by their parts.
+const COMPOSITES_OF_A_RULE: usize = 50;
+/// Checks wait behind no more than this in Redis.
+const WRITES_AT_ONCE: usize = 100;
 
 struct Instance {
     operator_data: Arc<dyn OperatorData>,
@@ -49,16 +54,17 @@ struct Instance {
     in_force: RwLock<InForce>,
     /// Spares requests the lock while nothing is in force.
     has_any: AtomicBool,
-    /// The number of the first change that has not been read. Held while changes are read.
-    next_change: tokio::sync::Mutex<u64>,
-    backup: Backup,
+    changes: watch::Sender<()>,
+    replica: tokio::sync::Mutex<Replica>,
     tally: Tally,
     publisher: Mutex<Publisher>,
     /// Held while publishing, so that whoever publishes next finds all earlier counts written.
-    canary: tokio::sync::Mutex<Canary>,
+    publishing: tokio::sync::Mutex<()>,
+    loss_warnings: Throttle,
 }
 
 pub(super) fn start(operator_data: Arc<dyn OperatorData>, clock: Clock) -> Arc<dyn Controls> {
+    let id = format!("{:016x}", rand::random::<u64>());
     let instance = Arc::new(Instance {
         operator_data,
         clock,
@@ -66,11 +72,12 @@ pub(super) fn start(operator_data: Arc<dyn OperatorData>, clock: Clock) -> Arc<d
         has_read_clock: false.into(),
         in_force: RwLock::default(),
         has_any: false.into(),
-        next_change: 0.into(),
-        backup: Backup::default(),
+        changes: watch::Sender::new(()),
+        replica: Replica::new(id.clone()).into(),
         tally: Tally::default(),
-        publisher: Mutex::new(Publisher::new()),
-        canary: Canary::new().into(),
+        publisher: Mutex::new(Publisher::new(id)),
+        publishing: ().into(),
+        loss_warnings: Throttle::default(),
     });
     repeat(&instance, CATCH_UP_PAUSE, Instance::catch_up);
     repeat(&instance, PUBLISH_PAUSE, Instance::publish);
@@ -88,7 +95,7 @@ fn repeat(instance: &Arc<Instance>, pause: Duration, chore: fn(&Instance) -> Sto
             if let Err(cause) = chore(&instance).await
                 && warnings.is_due()
             {
-                tracing::warn!(%cause, "operator controls are out of date; known bans and overrides hold");
+                tracing::warn!(%cause, "operator controls are out of date; those that are known hold");
             }
             drop(instance);
             tokio::time::sleep(pause).await;
@@ -117,29 +124,122 @@ impl Instance {
         self.has_any.store(!in_force.is_empty(), Ordering::Release);
     }
 
+    /// `None` while nothing is in force.
+    fn in_force(&self) -> Option<RwLockReadGuard<'_, InForce>> {
+        self.has_any.load(Ordering::Acquire).then(|| self.in_force.read())
+    }
+
+    /// Removes ended controls here, and from the store in small steps. If its keys expired full,
+    /// freeing them would stall Redis.
     fn sweep(&self) -> StoreFuture<'_, ()> {
-        self.update(|in_force| in_force.drop_ended(self.now()));
-        self.backup.drop_ended(self.now());
-        Box::pin(std::future::ready(Ok(())))
+        Box::pin(async {
+            self.update(|in_force| in_force.drop_ended(self.now()));
+            let mut has_more = self.replica.lock().await.drop_ended(self.now());
+            while has_more {
+                let sweep = Merge { now: self.now(), records: Vec::new(), purpose: Purpose::Sweep };
+                has_more = matches!(
+                    self.operator_data.merge(sweep).await?,
+                    Merged::Done { removed: 1.., .. }
+                );
+            }
+            Ok(())
+        })
+    }
+
+    fn take_event(&self, event: Event<'_>) {
+        match event {
+            Event::Changed(records) => {
+                self.update(|in_force| records.iter().for_each(|record| in_force.set(record)));
+                self.changes.send_replace(());
+            }
+            Event::StoreLostData => {
+                self.publisher.lock().forget_notes();
+                if self.loss_warnings.is_due() {
+                    tracing::warn!(
+                        "Redis may have lost data; this instance compares its controls with Redis's"
+                    );
+                }
+            }
+        }
+    }
+
+    /// Writes each set of rules, unless another instance has in this round.
+    async fn publish_rules(&self, seen: &[Check], now: u64) -> Result<(), Error> {
+        let store = &*self.operator_data;
+        let sets = self.publisher.lock().rule_sets(seen.iter(), now);
+        for set in sets {
+            let name = published::rule_list_set(&set.name);
+            if store.read(&name, published::round(now), 1).await?.is_empty() {
+                for write in set.writes(now) {
+                    store.write(write).await?;
+                }
+            }
+        }
+        let heartbeat = self.publisher.lock().heartbeat(now);
+        store.write(heartbeat).await
     }
 }
 
+/// The writes for the top callers and the lockouts, and the checks that were seen.
+fn summarize(seen: Seen, now: u64) -> (Vec<Write>, Vec<Check>) {
+    let sighting = |check: &Check, score| (Sighting::write(&check.rule, &check.key), score);
+    let (mut writes, mut composites) = (Vec::new(), Vec::new());
+    let mut checks: Vec<Check> = seen.anchored.into_values().collect();
+    for tally in seen.rules.into_values() {
+        let (requests, denials) = (tally.requests.ranked(), tally.denials.ranked());
+        for (kind, ranked) in [(REQUESTS, &requests), (DENIALS, &denials)] {
+            writes.extend(addition(kind, ranked, now));
+            let head = ranked
+                .iter()
+                .filter(|(_, check)| check.key.is_composite())
+                .take(COMPOSITES_OF_A_RULE);
+            composites.extend(head.map(|(_, check)| sighting(check, now)));
+        }
+        checks.extend(requests.into_iter().map(|(_, check)| check));
+    }
+    let lockouts = seen.locked_out.values().map(|(check, span)| sighting(check, now + span));
+    writes.push(published::sightings(LOCKOUTS, lockouts.collect()));
+    writes.push(published::sightings(COMPOSITES, composites));
+    writes.retain(|write| !write.entries.is_empty());
+    (writes, checks)
+}
+
 impl Controls for Instance {
-    fn apply(&self, pending: &mut PendingDecision) -> bool {
-        if !self.has_any.load(Ordering::Acquire) {
-            return false;
+    fn apply(&self, pending: &mut PendingDecision) -> Ruling {
+        let Some(in_force) = self.in_force() else { return Ruling::AskTheStore };
+        let is_banned =
+            |it: &Outcome| it.is_enforced() && in_force.bans(&it.check.key, || self.now());
+        if pending.outcomes().iter().any(is_banned) {
+            return Ruling::Ban;
         }
-        let (in_force, mut is_banned) = (self.in_force.read(), false);
         for outcome in pending.outcomes_mut() {
-            is_banned |= outcome.is_enforced() && in_force.bans(&outcome.check.key, || self.now());
-            in_force.apply_override(&mut outcome.check, || self.now());
+            in_force.apply(&mut outcome.check, || self.now());
         }
-        is_banned
+        if pending.checks().all(|check| check.rule.is_exempt()) {
+            Ruling::Exempt
+        } else {
+            Ruling::AskTheStore
+        }
+    }
+
+    fn first_banned(&self, keys: &dyn Fn() -> Vec<Key>) -> Option<Key> {
+        // The application's extractors do not run under the lock.
+        let has_bans = self.in_force()?.has_bans();
+        let is_banned = |key: &Key| self.in_force.read().bans(key, || self.now());
+        has_bans.then(keys)?.into_iter().find(is_banned)
     }
 
     #[cfg(feature = "rule-file")]
-    fn bans(&self, key: &crate::model::Key) -> bool {
-        self.has_any.load(Ordering::Acquire) && self.in_force.read().bans(key, || self.now())
+    fn sets_count(&self, rule: &Rule, key: &Key) -> bool {
+        self.in_force().is_some_and(|in_force| in_force.sets_count(rule, key, || self.now()))
+    }
+
+    fn is_paused(&self, rule: &Rule) -> bool {
+        self.in_force().is_some_and(|in_force| in_force.is_paused(rule, || self.now()))
+    }
+
+    fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
     }
 
     fn count(&self, decision: &Decision) {
@@ -147,48 +247,47 @@ impl Controls for Instance {
     }
 
     fn list(&self, rules: Weak<RuleList>) {
-        self.publisher.lock().add_list(rules);
+        self.publisher.lock().add_source(rules);
     }
 
     fn catch_up(&self) -> StoreFuture<'_, ()> {
         Box::pin(async {
-            let mut next = self.next_change.lock().await;
+            let (mut replica, store) = (self.replica.lock().await, &*self.operator_data);
             // Controls end by the store's clock, so none is taken in before that is known.
             if !self.has_read_clock.load(Ordering::Acquire) {
                 self.read_clock().await?;
             }
-            let take = |page: Vec<Control>| {
-                self.update(|in_force| page.iter().for_each(|control| in_force.set(control)));
-                self.backup.keep(page);
-            };
-            read_changes(&*self.operator_data, &mut next, take).await
+            let restored =
+                replica.sync(store, || self.now(), |event| self.take_event(event)).await?;
+            if restored == 0 {
+                return Ok(());
+            }
+            tracing::warn!(restored, "Redis had lost changes to controls; they are written again");
+            let what = &format!("restore {restored} changes that Redis had lost");
+            log::write(
+                store,
+                self.now(),
+                Change { actor: "an instance", what, reason: "", before: "" },
+            )
+            .await
         })
     }
 
     fn publish(&self) -> StoreFuture<'_, ()> {
         Box::pin(async {
-            let mut canary = self.canary.lock().await;
+            let _one_at_a_time = self.publishing.lock().await;
             // Taken first, so that counts from an outage are dropped and not put in a later minute.
-            let tallies = self.tally.take();
+            let seen = self.tally.take();
             let now = self.read_clock().await?;
-            if canary.is_lost(&*self.operator_data).await? {
-                self.publisher.lock().forget_notes();
-                // Redis may have gone back to older records, which new instances will obey.
-                *self.next_change.lock().await = 0;
-                self.backup.restore(&*self.operator_data, now).await?;
+            let (mut writes, checks) = summarize(seen, now);
+            self.publish_rules(&checks, now).await?;
+            writes.extend(self.publisher.lock().notes(checks.iter(), now));
+            for some in writes.chunks(WRITES_AT_ONCE) {
+                let writing = some.iter().map(|write| self.operator_data.write(write.clone()));
+                let written: Result<(), Error> = join_all(writing).await.into_iter().collect();
+                written.inspect_err(|_| self.publisher.lock().forget_notes())?;
             }
-            canary.write(&*self.operator_data, now).await?;
-            let (mut writes, mut seen) = (Vec::new(), Vec::new());
-            for tally in tallies {
-                let requests = tally.requests.ranked();
-                writes.extend(addition(REQUESTS, &requests, now));
-                writes.extend(addition(DENIALS, &tally.denials.ranked(), now));
-                seen.extend(requests.into_iter().map(|(_, check)| check));
-            }
-            writes.extend(self.publisher.lock().writes(&seen, now));
-            let writing = writes.into_iter().map(|write| self.operator_data.write(write));
-            let written: Result<(), _> = join_all(writing).await.into_iter().collect();
-            written.inspect_err(|_| self.publisher.lock().forget_notes())
+            Ok(())
         })
     }
 }

@@ -1,4 +1,5 @@
-//! Counts the busiest callers of each rule in bounded memory, by the Misra-Gries method.
+//! What an instance has seen since it last published, in bounded memory. The busiest callers of
+//! each rule are counted by the Misra-Gries method.
 
 use std::{
     collections::hash_map::Entry,
@@ -17,13 +18,25 @@ const MAX_CALLERS_OF_A_RULE: usize = 1_024;
 /// With many rules in use, each gets its share of this.
 const MAX_CALLERS: usize = 32_768;
 
+/// For one shard, in each of `Seen`'s other lists.
+const MAX_CHECKS: usize = 4_096;
+
 #[derive(Default)]
 pub(super) struct Tally([Shard; SHARDS]);
 
-/// By the hash of the rule's counter.
 #[derive(Default)]
 #[repr(align(128))]
-struct Shard(Mutex<HashMap<u64, RuleTally>>);
+struct Shard(Mutex<Seen>);
+
+#[derive(Default)]
+pub(super) struct Seen {
+    /// By the hash of the rule's counter.
+    pub(super) rules: HashMap<u64, RuleTally>,
+    /// An operator needs every anchor, and not only those of the busy. By the check's counter hash.
+    pub(super) anchored: HashMap<u64, Check>,
+    /// Each with how long it was locked out for, by the check's counter hash.
+    pub(super) locked_out: HashMap<u64, (Check, u64)>,
+}
 
 #[derive(Default)]
 pub(super) struct RuleTally {
@@ -41,9 +54,18 @@ impl Tally {
         thread_local! {
             static SHARD: usize = THREADS.fetch_add(1, Ordering::Relaxed) % SHARDS;
         }
-        let mut rules = self.0[SHARD.try_with(|shard| *shard).unwrap_or(0)].0.lock();
+        let mut seen = self.0[SHARD.try_with(|shard| *shard).unwrap_or(0)].0.lock();
+        let Seen { rules, anchored, locked_out } = &mut *seen;
         for outcome in decision.outcomes() {
             let (check, known) = (outcome.check(), rules.len());
+            if check.anchor.is_some() && anchored.len() < MAX_CHECKS {
+                anchored.entry(check.counter_hash).or_insert_with(|| check.clone());
+            }
+            if outcome.locked_ms > 0 && locked_out.len() < MAX_CHECKS {
+                locked_out
+                    .entry(check.counter_hash)
+                    .or_insert_with(|| (check.clone(), outcome.locked_ms));
+            }
             let tally = match rules.entry(check.rule.counter_hash()) {
                 Entry::Vacant(_) if known >= MAX_RULES => continue,
                 entry => entry.or_default(),
@@ -56,15 +78,19 @@ impl Tally {
         }
     }
 
-    /// Gives the counts of each rule, and starts again from nothing.
-    pub(super) fn take(&self) -> Vec<RuleTally> {
-        let mut all: HashMap<u64, RuleTally> = HashMap::default();
-        for (rule, tally) in self.0.iter().flat_map(|shard| std::mem::take(&mut *shard.0.lock())) {
-            let sum = all.entry(rule).or_default();
-            sum.requests.absorb(tally.requests);
-            sum.denials.absorb(tally.denials);
+    /// Gives what has been seen, and starts again from nothing.
+    pub(super) fn take(&self) -> Seen {
+        let mut all = Seen::default();
+        for seen in self.0.iter().map(|shard| std::mem::take(&mut *shard.0.lock())) {
+            all.anchored.extend(seen.anchored);
+            all.locked_out.extend(seen.locked_out);
+            for (rule, tally) in seen.rules {
+                let sum = all.rules.entry(rule).or_default();
+                sum.requests.absorb(tally.requests);
+                sum.denials.absorb(tally.denials);
+            }
         }
-        all.into_values().collect()
+        all
     }
 }
 

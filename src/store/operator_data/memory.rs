@@ -1,4 +1,4 @@
-//! The [`OperatorData`] of `memory://`: the twin of `lua/set_write.lua` and `lua/control_change.lua`.
+//! The [`OperatorData`] of `memory://`: the twin of `lua/operator/`. It loses nothing.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -10,12 +10,12 @@ use futures_util::FutureExt;
 use parking_lot::Mutex;
 
 use super::{
-    CONTROLS, Change, MAX_CONTROLS, OperatorData, ScoredMembers, ServerFacts, StoreFuture, Write,
-    too_many_controls,
+    CONTROLS, MAX_CONTROLS, Merge, Merged, OperatorData, PAGE, Poll, Polled, ScoredMembers,
+    Scoring, ServerFacts, StoreFuture, StoredControl, Write, too_many_controls,
 };
 use crate::{
     clock::Clock,
-    model::{Check, Outcome},
+    model::{Check, Error, Outcome},
     store::{Action, CounterStore},
 };
 
@@ -30,11 +30,12 @@ pub(crate) struct MemoryOperatorData {
 #[derive(Default)]
 struct State {
     sets: HashMap<String, Set>,
-    /// Each control's latest record, by the number of its change.
-    records: BTreeMap<u64, String>,
-    /// The number and the end of each control that has not been lifted.
-    in_force: HashMap<String, (u64, u64)>,
-    latest_number: u64,
+    /// Each control's latest record, by its position.
+    records: BTreeMap<u64, StoredControl>,
+    positions: HashMap<String, u64>,
+    latest_position: u64,
+    /// How many of the records were in force at the last sweep, or have been set since.
+    in_force: usize,
     next_sweep: u64,
 }
 
@@ -65,29 +66,33 @@ impl State {
         }
         self.next_sweep = now + SWEEP_PAUSE_MS;
         self.sets.retain(|_, set| set.expires > now);
-        for (_, (number, _)) in self.in_force.extract_if(|_, (_, ends)| *ends <= now) {
-            self.records.remove(&number);
-        }
+        self.records.retain(|_, record| record.kept_until > now);
+        self.positions.retain(|_, position| self.records.contains_key(position));
+        self.in_force = self.records.values().filter(|record| record.ends > now).count();
     }
 
-    fn change(&mut self, Change { now, name, record, ends }: Change) -> Option<bool> {
-        self.sweep(now);
-        let old = self.in_force.remove(&name);
-        if ends > 0 && old.is_none() && self.in_force.len() >= MAX_CONTROLS {
-            return None;
+    /// Returns whether the record was news.
+    fn merge(&mut self, record: StoredControl, now: u64) -> Result<bool, Error> {
+        let position = self.positions.get(&record.name).copied().unwrap_or(0);
+        let stored = self.records.get(&position);
+        if stored.is_some_and(|stored| stored.stamp >= record.stamp) {
+            return Ok(false);
         }
-        if let Some((number, _)) = old {
-            self.records.remove(&number);
+        let others = self.in_force.saturating_sub(stored.is_some_and(|it| it.ends > now).into());
+        if record.ends > now && others >= MAX_CONTROLS {
+            return Err(too_many_controls());
         }
-        self.latest_number += 1;
-        self.records.insert(self.latest_number, record);
-        // The one reader is this process, so a lifted control need not be remembered for long.
-        let (name, ends) = match ends {
-            0 => (self.latest_number.to_string(), now + 60 * SWEEP_PAUSE_MS),
-            _ => (name, ends),
-        };
-        self.in_force.insert(name, (self.latest_number, ends));
-        Some(old.is_some_and(|(_, ends)| ends > now))
+        self.in_force = others + usize::from(record.ends > now);
+        self.records.remove(&position);
+        self.latest_position += 1;
+        self.positions.insert(record.name.clone(), self.latest_position);
+        self.records.insert(self.latest_position, record);
+        Ok(true)
+    }
+
+    fn page(&self, lowest: u64, most: usize) -> ScoredMembers {
+        let records = self.records.range(lowest..).take(most);
+        records.map(|(position, record)| (record.text.clone(), *position)).collect()
     }
 }
 
@@ -104,8 +109,7 @@ impl OperatorData for MemoryOperatorData {
     ) -> StoreFuture<'a, ScoredMembers> {
         let (state, now) = (self.state.lock(), self.clock.now_ms());
         let entries = if set == CONTROLS {
-            let records = state.records.range(lowest..).take(most);
-            records.map(|(number, record)| (record.clone(), *number)).collect()
+            state.page(lowest, most)
         } else {
             let live = state.sets.get(set).filter(|set| set.expires > now);
             let entries = live.into_iter().flat_map(Set::sorted);
@@ -120,7 +124,11 @@ impl OperatorData for MemoryOperatorData {
         let set = state.sets.entry(write.set).or_default();
         for (member, score) in write.entries {
             let stored = set.scores.entry(member).or_default();
-            *stored = if write.adds_up { *stored + score } else { score };
+            *stored = match write.scoring {
+                Scoring::Set => score,
+                Scoring::Add => *stored + score,
+                Scoring::Raise => score.max(*stored),
+            };
         }
         if set.scores.len() > write.keep {
             set.scores = set.sorted().into_iter().rev().take(write.keep).collect();
@@ -129,13 +137,22 @@ impl OperatorData for MemoryOperatorData {
         ready(Ok(())).boxed()
     }
 
-    fn change(&self, change: Change) -> StoreFuture<'_, bool> {
-        ready(self.state.lock().change(change).ok_or_else(too_many_controls)).boxed()
+    fn control<'a>(&'a self, name: &'a str) -> StoreFuture<'a, Option<(String, u64)>> {
+        let state = self.state.lock();
+        ready(Ok(state.positions.get(name).and_then(|position| state.page(*position, 1).pop())))
+            .boxed()
     }
 
-    /// Memory loses nothing.
-    fn restore(&self, _: Change) -> StoreFuture<'_, bool> {
-        ready(Ok(false)).boxed()
+    fn merge(&self, Merge { now, records, .. }: Merge) -> StoreFuture<'_, Merged> {
+        let mut state = self.state.lock();
+        state.sweep(now);
+        let news = records.into_iter().map(|record| state.merge(record, now).map(usize::from));
+        ready(news.sum::<Result<_, _>>().map(|news| Merged::Done { news, removed: 0 })).boxed()
+    }
+
+    fn poll(&self, poll: Poll) -> StoreFuture<'_, Polled> {
+        ready(Ok(Polled::Page { records: self.state.lock().page(poll.next, PAGE), canary: 0 }))
+            .boxed()
     }
 
     fn look(&self, check: Check, _: u64) -> StoreFuture<'_, Outcome> {

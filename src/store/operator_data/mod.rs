@@ -9,11 +9,11 @@ use futures_util::future::BoxFuture;
 
 use crate::model::{Check, Error, Outcome};
 
-/// The most bans and overrides that can be in force together.
+/// The most controls that can be in force together, and the most tombstones.
 pub(crate) const MAX_CONTROLS: usize = 200_000;
-/// The least time for which a lifted control is remembered.
-pub(super) const LIFTED_MEMORY_MS: u64 = 86_400_000;
-/// The set with the latest record of each control, scored by a number that rises with each change.
+/// How many records are read at once.
+pub(crate) const PAGE: usize = 1_000;
+/// The set with the latest record of each control, scored by a position that rises with each write.
 pub(crate) const CONTROLS: &str = "controls";
 
 pub(crate) type StoreFuture<'a, T> = BoxFuture<'a, Result<T, Error>>;
@@ -31,11 +31,14 @@ pub(crate) trait OperatorData: Send + Sync {
 
     fn write(&self, write: Write) -> StoreFuture<'_, ()>;
 
-    /// Replaces a control's record in [`CONTROLS`]. Gives whether it was in force before.
-    fn change(&self, change: Change) -> StoreFuture<'_, bool>;
+    /// The record of the control with this name, and its position.
+    fn control<'a>(&'a self, name: &'a str) -> StoreFuture<'a, Option<(String, u64)>>;
 
-    /// Makes the change only if the store has no record of the control. Gives whether it did.
-    fn restore(&self, change: Change) -> StoreFuture<'_, bool>;
+    /// Keeps the later of each record and the stored one, and removes some controls that have ended.
+    fn merge(&self, merge: Merge) -> StoreFuture<'_, Merged>;
+
+    /// An instance's next page of [`CONTROLS`].
+    fn poll(&self, poll: Poll) -> StoreFuture<'_, Polled>;
 
     /// How a counter stands at `now`. Unlike a peek, it needs no more than read access.
     fn look(&self, check: Check, now: u64) -> StoreFuture<'_, Outcome>;
@@ -44,22 +47,81 @@ pub(crate) trait OperatorData: Send + Sync {
     fn servers(&self) -> StoreFuture<'_, Vec<ServerFacts>>;
 }
 
+#[derive(Clone)]
 pub(crate) struct Write {
     pub(crate) set: String,
     pub(crate) entries: ScoredMembers,
-    /// Whether a score adds to the member's old one, or replaces it.
-    pub(crate) adds_up: bool,
+    pub(crate) scoring: Scoring,
     /// Only this many members stay: those with the highest scores.
     pub(crate) keep: usize,
     pub(crate) lifetime_ms: u64,
 }
 
-pub(crate) struct Change {
+/// What becomes of a member's old score.
+#[derive(Clone, Copy)]
+pub(crate) enum Scoring {
+    Set,
+    Add,
+    /// The higher of the two stays.
+    Raise,
+}
+
+pub(crate) struct Merge {
     pub(crate) now: u64,
+    pub(crate) records: Vec<StoredControl>,
+    pub(crate) purpose: Purpose,
+}
+
+pub(crate) struct StoredControl {
     pub(crate) name: String,
-    pub(crate) record: String,
-    /// 0 lifts the control.
+    pub(crate) text: String,
+    /// These repeat what the text says.
+    pub(crate) stamp: u64,
     pub(crate) ends: u64,
+    pub(crate) kept_until: u64,
+}
+
+pub(crate) enum Purpose {
+    /// An operator's change, which is refused past [`MAX_CONTROLS`].
+    Change,
+    /// An instance's copies, which it will read back from the position `next`. If it gives its id, it
+    /// takes turns with other instances.
+    Restore {
+        next: u64,
+        instance: Option<String>,
+    },
+    Sweep,
+}
+
+pub(crate) enum Merged {
+    Done {
+        /// How many of the records the store lacked.
+        news: usize,
+        /// How many controls it removed because they had ended.
+        removed: usize,
+    },
+    /// Another instance is restoring, so nothing was done.
+    Busy,
+}
+
+/// `lua/operator/poll_controls.lua` explains the canary and the sample.
+pub(crate) struct Poll {
+    pub(crate) instance: String,
+    pub(crate) next: u64,
+    pub(crate) canary: u64,
+    pub(crate) is_thorough: bool,
+    /// The names of a control that is in force, and of a tombstone.
+    pub(crate) sample: [Option<String>; 2],
+}
+
+pub(crate) enum Polled {
+    Page {
+        records: ScoredMembers,
+        canary: u64,
+    },
+    RecordsLost,
+    /// The records may be there, but cannot all be found by name or by their end.
+    IndexesLost,
 }
 
 pub(crate) struct ServerFacts {
@@ -75,6 +137,6 @@ pub(crate) struct ServerFacts {
 
 pub(super) fn too_many_controls() -> Error {
     Error::invalid(format_args!(
-        "{MAX_CONTROLS} bans and overrides are in force, which is the most; lift some, or ban a range in place of its addresses"
+        "{MAX_CONTROLS} controls are in force, which is the most; lift some, or ban a range in place of its addresses"
     ))
 }

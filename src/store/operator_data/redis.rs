@@ -1,4 +1,4 @@
-//! The [`OperatorData`] in Redis. Its keys share one hash tag, and all reading is by plain commands.
+//! The [`OperatorData`] in Redis. Its keys share one hash tag, and an operator reads by plain commands.
 
 use std::{sync::Arc, time::Duration};
 
@@ -14,8 +14,8 @@ use crate::{
         Action,
         judge::{Reading, judge},
         operator_data::{
-            CONTROLS, Change, LIFTED_MEMORY_MS, MAX_CONTROLS, OperatorData, ScoredMembers,
-            ServerFacts, StoreFuture, Write, too_many_controls,
+            CONTROLS, MAX_CONTROLS, Merge, Merged, OperatorData, PAGE, Poll, Polled, Purpose,
+            ScoredMembers, Scoring, ServerFacts, StoreFuture, Write, too_many_controls,
         },
         redis::{
             CONNECT_TIMEOUT, Redis, Servers,
@@ -29,11 +29,18 @@ use crate::{
     tasks,
 };
 
-const SET_WRITE: &str = include_str!("../../../lua/operator/write_set.lua");
-const CONTROL_CHANGE: &str = include_str!("../../../lua/operator/merge_controls.lua");
+const WRITE_SET: &str = include_str!("../../../lua/operator/write_set.lua");
+const POLL_CONTROLS: &str = include_str!("../../../lua/operator/poll_controls.lua");
+const MERGE_CONTROLS: &str = include_str!("../../../lua/operator/merge_controls.lua");
 /// A proxy does not pass on `TIME` itself.
 const TIME: &str = "return redis.call('TIME')";
 const ROUND_TRIPS: usize = 5;
+/// A canary that has expired passes for a loss, which costs one reading of the controls.
+const CANARY_LIFETIME_MS: u64 = 300_000;
+/// A change adds one control at most, so this keeps up even with no instance running.
+const REMOVED_BY_A_CHANGE: usize = 20;
+/// Keeps a call to about a millisecond.
+const REMOVED_BY_A_SWEEP: usize = 100;
 
 impl Redis {
     fn operator_key(&self, set: &str) -> String {
@@ -72,14 +79,12 @@ impl Redis {
         self.ask(&Key::everyone(), command).await
     }
 
-    /// Gives what `lua/operator/merge_controls.lua` returns.
-    async fn run_change(&self, change: Change, only_if_new: bool) -> Result<i64, Error> {
-        let keys = [CONTROLS, "index", "ends", "lifted"].map(|set| self.operator_key(set));
+    /// A call of `script` on the controls' keys, and on `own_key`.
+    fn controls_script(&self, script: &str, own_key: &str) -> Cmd {
+        let keys = [CONTROLS, "index", "ends", "lifted", own_key].map(|set| self.operator_key(set));
         let mut command = cmd("EVAL");
-        command.arg(CONTROL_CHANGE).arg(keys.len()).arg(&keys);
-        command.arg(change.now).arg(change.name).arg(change.record).arg(change.ends);
-        command.arg(MAX_CONTROLS).arg(LIFTED_MEMORY_MS).arg(only_if_new);
-        self.ask_operator_keys(&command).await
+        command.arg(script).arg(keys.len()).arg(&keys);
+        command
     }
 
     async fn numbers_at(&self, tag: &Key, name: &str) -> Result<Vec<u64>, Error> {
@@ -166,32 +171,76 @@ impl OperatorData for Redis {
             command.arg(self.operator_key(set)).arg(lowest);
             command.arg(&["+inf", "WITHSCORES", "LIMIT", "0"]).arg(most);
             let entries: Vec<(String, f64)> = self.ask_operator_keys(&command).await?;
-            Ok(entries.into_iter().map(|(member, score)| (member, score as u64)).collect())
+            Ok(whole_scores(entries))
         })
     }
 
     fn write(&self, write: Write) -> StoreFuture<'_, ()> {
-        let mut command = cmd("EVAL");
-        command.arg(SET_WRITE).arg(1).arg(self.operator_key(&write.set));
-        command.arg(if write.adds_up { "ZINCRBY" } else { "ZADD" });
-        command.arg(write.keep).arg(write.lifetime_ms);
-        for (member, score) in write.entries {
-            command.arg(score).arg(member);
-        }
-        Box::pin(async move { self.ask_operator_keys(&command).await })
+        let scoring = match write.scoring {
+            Scoring::Set => "set",
+            Scoring::Add => "add",
+            Scoring::Raise => "raise",
+        };
+        Box::pin(async move {
+            for entries in write.entries.chunks(PAGE) {
+                let mut command = cmd("EVAL");
+                command.arg(WRITE_SET).arg(1).arg(self.operator_key(&write.set));
+                command.arg(scoring).arg(write.keep).arg(write.lifetime_ms);
+                for (member, score) in entries {
+                    command.arg(score).arg(member);
+                }
+                self.ask_operator_keys::<()>(&command).await?;
+            }
+            Ok(())
+        })
     }
 
-    fn change(&self, change: Change) -> StoreFuture<'_, bool> {
+    fn control<'a>(&'a self, name: &'a str) -> StoreFuture<'a, Option<(String, u64)>> {
         Box::pin(async move {
-            match self.run_change(change, false).await? {
-                -1 => Err(too_many_controls()),
-                was_in_force => Ok(was_in_force == 1),
+            let (index, controls) = (self.operator_key("index"), self.operator_key(CONTROLS));
+            let text: Option<String> =
+                self.ask_operator_keys(cmd("HGET").arg(index).arg(name)).await?;
+            let Some(text) = text else { return Ok(None) };
+            let position: Option<f64> =
+                self.ask_operator_keys(cmd("ZSCORE").arg(controls).arg(&text)).await?;
+            Ok(Some((text, position.unwrap_or(0.0) as u64)))
+        })
+    }
+
+    fn merge(&self, Merge { now, records, purpose }: Merge) -> StoreFuture<'_, Merged> {
+        let (next, instance, most_removed) = match &purpose {
+            Purpose::Change => (0, None, REMOVED_BY_A_CHANGE),
+            Purpose::Restore { next, instance } => (*next, instance.as_deref(), 0),
+            Purpose::Sweep => (0, None, REMOVED_BY_A_SWEEP),
+        };
+        let mut command = self.controls_script(MERGE_CONTROLS, "restorer");
+        command.arg(now).arg(next).arg(MAX_CONTROLS).arg(matches!(purpose, Purpose::Change));
+        command.arg(most_removed).arg(instance.unwrap_or_default());
+        for record in records {
+            command.arg(record.name).arg(record.text);
+        }
+        Box::pin(async move {
+            match self.ask_operator_keys::<(i64, usize)>(&command).await? {
+                (-1, _) => Err(too_many_controls()),
+                (-2, _) => Ok(Merged::Busy),
+                (news, removed) => Ok(Merged::Done { news: news as usize, removed }),
             }
         })
     }
 
-    fn restore(&self, change: Change) -> StoreFuture<'_, bool> {
-        Box::pin(async move { Ok(self.run_change(change, true).await? == 0) })
+    fn poll(&self, poll: Poll) -> StoreFuture<'_, Polled> {
+        let mut command = self.controls_script(POLL_CONTROLS, &format!("canary:{}", poll.instance));
+        command.arg(poll.next).arg(PAGE).arg(poll.canary).arg(CANARY_LIFETIME_MS);
+        command.arg(poll.is_thorough).arg(&poll.sample.map(Option::unwrap_or_default));
+        Box::pin(async move {
+            let (state, canary, page): (u8, u64, Vec<(String, f64)>) =
+                self.ask_operator_keys(&command).await?;
+            Ok(match state {
+                0 => Polled::Page { records: whole_scores(page), canary },
+                1 => Polled::RecordsLost,
+                _ => Polled::IndexesLost,
+            })
+        })
     }
 
     fn look(&self, check: Check, now: u64) -> StoreFuture<'_, Outcome> {
@@ -257,6 +306,10 @@ async fn run<T: FromRedisValue>(node: &Node, command: &Cmd) -> Result<T, Error> 
         }
         error.about(&node.name)
     })
+}
+
+fn whole_scores(entries: Vec<(String, f64)>) -> ScoredMembers {
+    entries.into_iter().map(|(member, score)| (member, score as u64)).collect()
 }
 
 fn numbers(text: &str) -> Vec<u64> {

@@ -1,0 +1,417 @@
+use std::time::Duration;
+
+use super::{
+    Control, Effect, Finding, LogEntry, Reach, Standing, Target, Top,
+    catalog::Catalog,
+    control::{or_every_rule, time_at},
+    doctor,
+    log::{self, Change},
+    lookup::{self, Located},
+    published::{self, LOCKOUTS, Sighting},
+    reach,
+    record::{self, Record},
+    standing, top,
+};
+use crate::{
+    limiter::RateLimiter,
+    model::{Denial, Error, Key, Quota, Rule, span_ms},
+    store::operator_data::OperatorData,
+};
+
+/// A log entry names the usage of so many counters at most, those with the longest periods first.
+const MAX_LOGGED_COUNTERS: usize = 20;
+
+/// Reads and changes what every instance with the same Redis and prefix does.
+///
+/// A change is in force on this limiter when its call returns, and on the others within two
+/// seconds. Each change takes a `reason` of up to 200 bytes, for the [log](Self::log), and lasts for
+/// a `span` of 366 days at most. It is an error to set a control while 200,000 are in force.
+///
+/// Every method returns an error if Redis fails, and those that only read need no more than read
+/// access. One that takes a rule's name returns an error if no running instance has that rule,
+/// unless it lifts a control.
+#[derive(Clone, Debug)]
+pub struct Operator {
+    pub(super) limiter: RateLimiter,
+    actor: String,
+}
+
+impl Operator {
+    pub(super) fn new(limiter: RateLimiter) -> Self {
+        Self { limiter, actor: "application".to_owned() }
+    }
+
+    /// Names who makes the changes, in up to 200 bytes. The default is `application`.
+    #[must_use]
+    pub fn acting_as(self, actor: impl Into<String>) -> Self {
+        Self { actor: actor.into(), ..self }
+    }
+
+    /// The rules of running instances, by name. A name comes once for each quota that it has.
+    ///
+    /// A rule that is in no layer or rules file is listed for an hour after its last use. An instance
+    /// that has stopped counts as running for 30 seconds.
+    pub async fn rules(&self) -> Result<Vec<Rule>, Error> {
+        Ok(self.catalog(None).await?.0.rules())
+    }
+
+    /// What `target` is to each rule, or to the one that is named. Use it to find out whether a
+    /// change would do anything: the methods that make one store it either way.
+    pub async fn reach(
+        &self,
+        target: impl Into<Target>,
+        rule: Option<&str>,
+    ) -> Result<Vec<Reach>, Error> {
+        Ok(reach::of(&self.catalog(rule).await?.0, &target.into()))
+    }
+
+    /// The top callers of each rule, across instances, over the `last` 15 minutes at most. The span
+    /// reaches back to the start of a minute, and the counts are about two seconds behind.
+    pub async fn top(&self, last: Duration) -> Result<Vec<Top>, Error> {
+        let (catalog, now) = self.catalog(None).await?;
+        top::read(self.store(), catalog.rules(), last, now).await
+    }
+
+    /// How `key` stands under the rule of that name, or under each of the [rules](Self::rules),
+    /// whether or not it has used them. The locked-out and the busy keys that it is a part of follow
+    /// it under their rules.
+    ///
+    /// Instances note a caller's plan and anchor as they serve it. Until one has, a rule comes once
+    /// for each of its plans, with the calendar's window, and as [a guess](Standing::is_guess).
+    pub async fn show(
+        &self,
+        key: impl Into<Key>,
+        rule: Option<&str>,
+    ) -> Result<Vec<Standing>, Error> {
+        let (catalog, now) = self.catalog(rule).await?;
+        let located = lookup::of_caller(self.store(), &catalog, &key.into(), now).await?;
+        let records = self.in_force(now).await?;
+        standing::look(self.store(), &located, &records, now).await.into_iter().collect()
+    }
+
+    /// The callers that are locked out, under the rule of that name or under any. It knows of the
+    /// 10,000 lockouts that end last, among those that instances have seen.
+    pub async fn lockouts(&self, rule: Option<&str>) -> Result<Vec<Standing>, Error> {
+        let (catalog, now) = self.catalog(rule).await?;
+        let located = lookup::of_lockouts(self.store(), &catalog, now).await?;
+        Ok(self.locked_out(located, now).await?.into_iter().map(|(_, standing)| standing).collect())
+    }
+
+    /// The controls in force, oldest first.
+    pub async fn controls(&self) -> Result<Vec<Control>, Error> {
+        let records = self.in_force(self.store().now().await?).await?;
+        Ok(records.into_iter().map(|record| record.control).collect())
+    }
+
+    /// The last 1,000 changes, oldest first.
+    pub async fn log(&self) -> Result<Vec<LogEntry>, Error> {
+        log::read(self.store()).await
+    }
+
+    /// What the server is, how far away it is, and whether its ACL, eviction policy, sharding,
+    /// clock or persistence would make limits wrong. A server that cannot be reached is a finding,
+    /// not an error.
+    pub async fn doctor(&self) -> Vec<Finding> {
+        doctor::examine_all(self).await
+    }
+
+    /// Refuses every request whose key is `target`, or has it as a part. Usage is left alone, and a
+    /// shadow rule still refuses nothing. Gives whether it replaced a ban on the same target.
+    pub async fn ban(
+        &self,
+        target: impl Into<Target>,
+        span: Duration,
+        reason: &str,
+    ) -> Result<bool, Error> {
+        self.change(target.into(), Effect::Ban, Some(span_ms("ban", span)?), reason).await
+    }
+
+    /// Lifts the ban on exactly this target, and gives whether there was one.
+    pub async fn unban(&self, target: impl Into<Target>, reason: &str) -> Result<bool, Error> {
+        self.change(target.into(), Effect::Ban, None, reason).await
+    }
+
+    /// Gives `key` another `count` under the rule of that name. Its usage is kept. A bucket's burst
+    /// follows the count, unless the rule sets a burst of its own. The override lapses if the rule
+    /// gets another period.
+    ///
+    /// Gives whether it replaced an override. It is an error if the count does not suit the rule.
+    pub async fn set_override(
+        &self,
+        key: impl Into<Key>,
+        rule: &str,
+        count: u64,
+        span: Duration,
+        reason: &str,
+    ) -> Result<bool, Error> {
+        let effect = Effect::Override { rule: rule.to_owned(), count };
+        self.change(key.into().into(), effect, Some(span_ms("override", span)?), reason).await
+    }
+
+    /// As [`set_override`](Self::set_override), but adds `count` to that of whatever plan `key` has.
+    pub async fn set_extra(
+        &self,
+        key: impl Into<Key>,
+        rule: &str,
+        count: u64,
+        span: Duration,
+        reason: &str,
+    ) -> Result<bool, Error> {
+        let effect = Effect::Extra { rule: rule.to_owned(), count };
+        self.change(key.into().into(), effect, Some(span_ms("override", span)?), reason).await
+    }
+
+    /// Removes an override of either kind, and gives whether there was one.
+    pub async fn remove_override(
+        &self,
+        key: impl Into<Key>,
+        rule: &str,
+        reason: &str,
+    ) -> Result<bool, Error> {
+        let effect = Effect::Override { rule: rule.to_owned(), count: 0 };
+        self.change(key.into().into(), effect, None, reason).await
+    }
+
+    /// Makes the rule of that name deny nobody, not even for lack of a key. It goes on counting, on
+    /// the same counters, and starts no lockouts. Bans hold. Gives whether it replaced a pause.
+    pub async fn pause(&self, rule: &str, span: Duration, reason: &str) -> Result<bool, Error> {
+        let effect = Effect::Pause { rule: rule.to_owned() };
+        self.change(Key::everyone().into(), effect, Some(span_ms("pause", span)?), reason).await
+    }
+
+    /// Ends a pause, and gives whether there was one.
+    pub async fn resume(&self, rule: &str, reason: &str) -> Result<bool, Error> {
+        self.change(Key::everyone().into(), Effect::Pause { rule: rule.to_owned() }, None, reason)
+            .await
+    }
+
+    /// Makes the rule of that name, or every rule, neither count nor deny the keys that are `target` or
+    /// have it as a part. A ban still holds. Gives whether it replaced an exemption.
+    pub async fn exempt(
+        &self,
+        target: impl Into<Target>,
+        rule: Option<&str>,
+        span: Duration,
+        reason: &str,
+    ) -> Result<bool, Error> {
+        let effect = Effect::Exemption { rule: rule.map(str::to_owned) };
+        self.change(target.into(), effect, Some(span_ms("exemption", span)?), reason).await
+    }
+
+    /// Removes the exemption of exactly this target and rule, and gives whether there was one.
+    pub async fn remove_exemption(
+        &self,
+        target: impl Into<Target>,
+        rule: Option<&str>,
+        reason: &str,
+    ) -> Result<bool, Error> {
+        self.change(
+            target.into(),
+            Effect::Exemption { rule: rule.map(str::to_owned) },
+            None,
+            reason,
+        )
+        .await
+    }
+
+    /// Forgets the usage, lockout and block of all that [`show`](Self::show) finds, and logs what that
+    /// was. Controls stay. Gives whether there was anything to forget.
+    pub async fn reset(
+        &self,
+        key: impl Into<Key>,
+        rule: Option<&str>,
+        reason: &str,
+    ) -> Result<bool, Error> {
+        log::check_texts(&self.actor, reason)?;
+        let (key, (catalog, now)) = (key.into(), self.catalog(rule).await?);
+        let located = lookup::of_caller(self.store(), &catalog, &key, now).await?;
+        if located.is_empty() {
+            let fault = "no running instance has published a rule; turn operator controls on, and check the prefix";
+            return Err(Error::invalid(fault));
+        }
+        // A key that cannot be read is reset all the same.
+        let before = standing::look(self.store(), &located, &[], now).await;
+        let was_in_use = before.iter().any(|it| !it.as_ref().is_ok_and(|it| !it.is_in_use()));
+        let erased: Vec<Standing> =
+            before.into_iter().flatten().filter(Standing::is_in_use).collect();
+        let what = format!("reset {key} under {}", or_every_rule(rule));
+        self.erase(&located, &erased, &what, reason, now).await.map(|()| was_in_use)
+    }
+
+    /// As [`reset`](Self::reset), but only where the caller is locked out. Gives how it stood there.
+    pub async fn unlock(
+        &self,
+        key: impl Into<Key>,
+        rule: Option<&str>,
+        reason: &str,
+    ) -> Result<Vec<Standing>, Error> {
+        let (key, (catalog, now)) = (key.into(), self.catalog(rule).await?);
+        let located = lookup::of_caller(self.store(), &catalog, &key, now).await?;
+        self.unlock_among(
+            located,
+            &format!("unlock {key} under {}", or_every_rule(rule)),
+            reason,
+            now,
+        )
+        .await
+    }
+
+    /// Unlocks all the [`lockouts`](Self::lockouts) of one rule, and gives them.
+    pub async fn unlock_all(&self, rule: &str, reason: &str) -> Result<Vec<Standing>, Error> {
+        let (catalog, now) = self.catalog(Some(rule)).await?;
+        let located = lookup::of_lockouts(self.store(), &catalog, now).await?;
+        self.unlock_among(located, &format!("unlock everyone under {rule}"), reason, now).await
+    }
+
+    pub(super) fn store(&self) -> &dyn OperatorData {
+        self.limiter.operator_data()
+    }
+
+    /// The rules, or those of one name, and the store's time.
+    async fn catalog(&self, name: Option<&str>) -> Result<(Catalog, u64), Error> {
+        // This instance's own rules and callers show at once, and not after its next pause.
+        if let Some(controls) = self.limiter.controls() {
+            controls.catch_up().await?;
+            controls.publish().await?;
+        }
+        let now = self.store().now().await?;
+        Ok((Catalog::read(self.store(), now).await?.named(name)?, now))
+    }
+
+    async fn in_force(&self, now: u64) -> Result<Vec<Record>, Error> {
+        let records = record::read_all(self.store()).await?;
+        Ok(records.into_iter().filter(|record| record.ends() > now).collect())
+    }
+
+    /// Sets a control, or with no span lifts it. Gives whether one of its name was in force before.
+    async fn change(
+        &self,
+        target: Target,
+        effect: Effect,
+        span_ms: Option<u64>,
+        reason: &str,
+    ) -> Result<bool, Error> {
+        log::check_texts(&self.actor, reason)?;
+        let periods = if span_ms.is_some() { self.periods_for(&effect).await? } else { Vec::new() };
+        let now = self.store().now().await?;
+        let (actor, until) = (self.actor.clone(), time_at(span_ms.map_or(0, |span| now + span)));
+        let control = Control { target, effect, until, actor, reason: reason.to_owned() };
+        let what = match span_ms.map(Duration::from_millis) {
+            Some(span) => format!("{} for {}", control.setting(), humantime::format_duration(span)),
+            None => control.lifting(),
+        };
+        let replaced =
+            record::write(self.store(), &Record::new(control, periods, now), now).await?;
+        if replaced.is_some() || span_ms.is_some() {
+            let before = replaced.as_ref().map(|old| {
+                format!(
+                    "{} until {}, by {}",
+                    old.setting(),
+                    humantime::format_rfc3339_seconds(old.until),
+                    old.actor
+                )
+            });
+            self.write_log(now, &what, reason, &before.unwrap_or_default()).await?;
+        }
+        if let Some(controls) = self.limiter.controls() {
+            controls.catch_up().await?;
+        }
+        Ok(replaced.is_some())
+    }
+
+    /// Makes sure that the effect suits its rule. For an override, gives the periods that it is for.
+    async fn periods_for(&self, effect: &Effect) -> Result<Vec<u64>, Error> {
+        let (name, count) = match effect {
+            Effect::Ban | Effect::Exemption { rule: None } => return Ok(Vec::new()),
+            Effect::Pause { rule } | Effect::Exemption { rule: Some(rule) } => (rule, None),
+            Effect::Override { rule, count } | Effect::Extra { rule, count } => {
+                (rule, Some(*count))
+            }
+        };
+        let (rules, mut periods) = (self.catalog(Some(name)).await?.0.rules(), Vec::new());
+        let Some(count) = count else { return Ok(periods) };
+        for rule in rules {
+            let own = if matches!(effect, Effect::Extra { .. }) { rule.quota().count() } else { 0 };
+            rule.overridden(own.saturating_add(count).min(count.max(Quota::MAX_COUNT)))?;
+            periods.push(rule.quota().period_ms());
+        }
+        periods.sort_unstable();
+        periods.dedup();
+        Ok(periods)
+    }
+
+    /// Those of `located` that have a lockout, whatever controls may hide it, each counter once.
+    async fn locked_out(
+        &self,
+        mut located: Vec<Located>,
+        now: u64,
+    ) -> Result<Vec<(Located, Standing)>, Error> {
+        located.dedup_by_key(|it| it.check.counter_hash);
+        let standings = standing::look(self.store(), &located, &[], now).await;
+        let standings: Vec<Standing> = standings.into_iter().collect::<Result<_, _>>()?;
+        Ok(located
+            .into_iter()
+            .zip(standings)
+            .filter(|(_, it)| it.denial == Some(Denial::LockedOut))
+            .collect())
+    }
+
+    async fn unlock_among(
+        &self,
+        located: Vec<Located>,
+        what: &str,
+        reason: &str,
+        now: u64,
+    ) -> Result<Vec<Standing>, Error> {
+        log::check_texts(&self.actor, reason)?;
+        let (located, standings): (Vec<_>, Vec<_>) =
+            self.locked_out(located, now).await?.into_iter().unzip();
+        if !located.is_empty() {
+            self.erase(&located, &standings, what, reason, now).await?;
+            // They make room in the list for lockouts that it could not hold.
+            let ended =
+                located.iter().map(|it| (Sighting::write(&it.check.rule, &it.check.key), 0));
+            self.store().write(published::sightings(LOCKOUTS, ended.collect())).await?;
+        }
+        Ok(standings)
+    }
+
+    /// Resets each of `located`. Their usage is logged even if some fail, since others may be gone.
+    async fn erase(
+        &self,
+        located: &[Located],
+        before: &[Standing],
+        what: &str,
+        reason: &str,
+        now: u64,
+    ) -> Result<(), Error> {
+        let mut result = Ok(());
+        for some in located.chunks(lookup::READS_AT_ONCE) {
+            let resets = some.iter().map(|it| self.limiter.reset_all([it.check.clone()]));
+            result = futures_util::future::join_all(resets).await.into_iter().collect();
+            if result.is_err() {
+                break;
+            }
+        }
+        let mut before: Vec<&Standing> = before.iter().collect();
+        before.sort_by_key(|standing| std::cmp::Reverse(standing.rule.quota().period()));
+        let mut usage: Vec<String> =
+            before.iter().take(MAX_LOGGED_COUNTERS).map(|it| it.usage()).collect();
+        if before.len() > usage.len() {
+            usage.push(format!("and {} more", before.len() - usage.len()));
+        }
+        let what =
+            if result.is_ok() { what.to_owned() } else { format!("{what}, which failed part way") };
+        result.and(self.write_log(now, &what, reason, &usage.join("; ")).await)
+    }
+
+    async fn write_log(
+        &self,
+        now: u64,
+        what: &str,
+        reason: &str,
+        before: &str,
+    ) -> Result<(), Error> {
+        log::write(self.store(), now, Change { actor: &self.actor, what, reason, before }).await
+    }
+}

@@ -1,0 +1,121 @@
+//! Finds the counters that a caller has: their keys, quotas and anchors.
+
+use futures_util::future::try_join_all;
+
+use super::{
+    Target,
+    catalog::{Catalog, Entry, distinct_rules},
+    published::{self, COMPOSITES, CallerNote, LOCKOUTS, MAX_SIGHTINGS, Sighting},
+    reach,
+};
+use crate::{
+    model::{Check, Error, Key},
+    store::operator_data::OperatorData,
+};
+
+/// A check like the caller's own.
+#[derive(Clone)]
+pub(super) struct Located {
+    pub(super) check: Check,
+    /// No instance has noted the caller's plan or anchor.
+    pub(super) is_guess: bool,
+}
+
+/// The counters of `key` under every rule, and those of the keys that it is known to be a part of.
+pub(super) async fn of_caller(
+    store: &dyn OperatorData,
+    catalog: &Catalog,
+    key: &Key,
+    now: u64,
+) -> Result<Vec<Located>, Error> {
+    let target = Target::from(key.clone());
+    let mut sighted = sightings(store, LOCKOUTS, now).await?;
+    sighted.extend(sightings(store, COMPOSITES, 0).await?);
+    sighted.retain(|sighting| target.is_in(&sighting.key));
+    let mut wanted = Vec::new();
+    for entries in catalog.counters() {
+        let mut keys = vec![key.clone()];
+        let wider =
+            entries.iter().flat_map(|entry| reach::wider_keys(&entry.listed.shape, &target));
+        for other in wider.chain(keys_on(entries, &sighted)) {
+            if !keys.contains(&other) {
+                keys.push(other);
+            }
+        }
+        wanted.extend(keys.into_iter().map(|key| (entries, key)));
+    }
+    locate_all(store, wanted).await
+}
+
+/// The counters on which an instance has seen a lockout that may not have ended.
+pub(super) async fn of_lockouts(
+    store: &dyn OperatorData,
+    catalog: &Catalog,
+    now: u64,
+) -> Result<Vec<Located>, Error> {
+    let sighted = sightings(store, LOCKOUTS, now).await?;
+    let of_counter = |entries| keys_on(entries, &sighted).map(move |key| (entries, key));
+    locate_all(store, catalog.counters().flat_map(of_counter).collect()).await
+}
+
+fn keys_on<'a>(entries: &'a [Entry], sighted: &'a [Sighting]) -> impl Iterator<Item = Key> {
+    let is_on = |it: &&Sighting| {
+        entries.first().is_some_and(|entry| **entry.rule().counter() == it.counter)
+    };
+    sighted.iter().filter(is_on).map(|sighting| sighting.key.clone())
+}
+
+async fn sightings(
+    store: &dyn OperatorData,
+    set: &str,
+    lowest: u64,
+) -> Result<Vec<Sighting>, Error> {
+    let members = store.read(set, lowest, MAX_SIGHTINGS).await?;
+    Ok(members.iter().filter_map(|(text, _)| Sighting::read(text)).collect())
+}
+
+async fn locate_all(
+    store: &dyn OperatorData,
+    wanted: Vec<(&[Entry], Key)>,
+) -> Result<Vec<Located>, Error> {
+    let mut located = Vec::new();
+    for some in wanted.chunks(READS_AT_ONCE) {
+        let locating = some.iter().map(|(entries, key)| locate(store, entries, key));
+        located.extend(try_join_all(locating).await?.into_iter().flatten());
+    }
+    Ok(located)
+}
+
+/// Checks wait behind no more than this in Redis.
+pub(super) const READS_AT_ONCE: usize = 100;
+
+/// The caller's note says which of the `entries` is its own. The quota is that of today's entry.
+async fn locate(
+    store: &dyn OperatorData,
+    entries: &[Entry],
+    key: &Key,
+) -> Result<Vec<Located>, Error> {
+    let mut rules = distinct_rules(entries);
+    let Some(first) = rules.first() else { return Ok(Vec::new()) };
+    let note = store.read(&published::note_set(first, key), 0, 1).await?.pop();
+    let note = note.and_then(|(text, _)| CallerNote::read(&text));
+    let anchored = entries.iter().map(|entry| entry.listed.is_anchored);
+    let is_guess = note.is_none() && anchored.clone().any(|it| it == Some(true));
+    let anchor = note
+        .as_ref()
+        .and_then(|it| it.anchor)
+        .filter(|_| anchored.clone().any(|it| it != Some(false)));
+
+    if let Some(note) = note.filter(|_| rules.len() > 1) {
+        let of_plan = entries.iter().find(|it| note.plan.is_some() && it.listed.plan == note.plan);
+        let is_chosen_by_application = entries.iter().any(|entry| entry.listed.plan.is_none());
+        if let Some(entry) = of_plan {
+            rules = vec![entry.rule().clone()];
+        } else if rules.contains(&note.rule) || is_chosen_by_application {
+            rules = vec![note.rule];
+        }
+    }
+    let is_guess = is_guess || rules.len() > 1;
+    let located = |rule| Located { check: Check { anchor, ..Check::new(rule, key) }, is_guess };
+    Ok(rules.into_iter().map(located).collect())
+}

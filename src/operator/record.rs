@@ -1,0 +1,188 @@
+//! The latest change to one control, as the store and every instance keep it.
+//!
+//! Wherever two records of a control meet, the later stamp wins. A lifted control stays as a
+//! *tombstone*, for as long as an instance that missed the lift could bring the control back.
+
+use foldhash::HashMap;
+use serde_json::json;
+
+use super::{Control, Effect, control::time_at, fields};
+use crate::{
+    model::Error,
+    store::operator_data::{CONTROLS, Merge, Merged, OperatorData, PAGE, Purpose, StoredControl},
+};
+
+/// The least time for which a tombstone is kept.
+const TOMBSTONE_MS: u64 = 86_400_000;
+const MAX_REPLACED_ENDS: usize = 8;
+/// A change is tried again if another was made to the same control meanwhile.
+const MAX_TRIES: usize = 10;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Record {
+    /// It ends at 0 if it has been lifted.
+    pub(super) control: Control,
+    /// The store's time of the change, in microseconds.
+    pub(super) stamp: u64,
+    /// Release 0.2 writes no stamp, so its record's position stands in.
+    pub(super) has_own_stamp: bool,
+    pub(super) kept_until: u64,
+    /// The periods that an override was made for, in milliseconds. With none, it holds for any.
+    pub(super) periods: Vec<u64>,
+    /// The ends of the controls that it has replaced. That tells them apart from a new change when
+    /// release 0.2 restores one.
+    pub(super) replaced_ends: Vec<u64>,
+}
+
+/// The kind, caller, end, actor, reason, rule and count, and then what release 0.2 does not write:
+/// the stamp, `kept_until`, `periods` and `replaced_ends`.
+type Fields = (
+    String,
+    String,
+    u64,
+    String,
+    String,
+    Option<String>,
+    Option<u64>,
+    Option<u64>,
+    Option<u64>,
+    Option<Vec<u64>>,
+    Option<Vec<u64>>,
+);
+
+impl Record {
+    pub(super) fn new(control: Control, periods: Vec<u64>, now: u64) -> Self {
+        let kept_until = first_kept_until(control.ends_ms(), now);
+        let (stamp, replaced_ends) = (now * 1_000, Vec::new());
+        Self { control, stamp, has_own_stamp: true, kept_until, periods, replaced_ends }
+    }
+
+    /// `None` for a kind of record that only a later release knows.
+    pub(super) fn parse(text: &str, position: u64) -> Option<Self> {
+        let (kind, caller, ends, actor, reason, rule, count, stamp, kept_until, periods, replaced): Fields = fields::read(text, 11)?;
+        let effect = match kind.as_str() {
+            "ban" => Effect::Ban,
+            "override" => Effect::Override { rule: rule?, count: count? },
+            "extra" => Effect::Extra { rule: rule?, count: count? },
+            "pause" => Effect::Pause { rule: rule? },
+            "exemption" => Effect::Exemption { rule },
+            _ => return None,
+        };
+        Some(Self {
+            control: Control {
+                target: caller.parse().ok()?,
+                effect,
+                until: time_at(ends),
+                actor,
+                reason,
+            },
+            stamp: stamp.unwrap_or(position),
+            has_own_stamp: stamp.is_some(),
+            kept_until: kept_until.unwrap_or(first_kept_until(ends, position / 1_000)),
+            periods: periods.unwrap_or_default(),
+            replaced_ends: replaced.unwrap_or_default(),
+        })
+    }
+
+    pub(super) fn to_stored(&self) -> StoredControl {
+        let Self { control, stamp, kept_until, periods, replaced_ends, .. } = self;
+        let (kind, rule, count) = match &control.effect {
+            Effect::Ban => ("ban", None, None),
+            Effect::Override { rule, count } => ("override", Some(rule), Some(count)),
+            Effect::Extra { rule, count } => ("extra", Some(rule), Some(count)),
+            Effect::Pause { rule } => ("pause", Some(rule), None),
+            Effect::Exemption { rule } => ("exemption", rule.as_ref(), None),
+        };
+        let (Control { target, actor, reason, .. }, ends) = (control, self.ends());
+        let text = json!([
+            kind,
+            target.to_string(),
+            ends,
+            actor,
+            reason,
+            rule,
+            count,
+            stamp,
+            kept_until,
+            periods,
+            replaced_ends
+        ]);
+        StoredControl {
+            name: control.name(),
+            text: text.to_string(),
+            stamp: *stamp,
+            ends,
+            kept_until: *kept_until,
+        }
+    }
+
+    pub(super) fn ends(&self) -> u64 {
+        self.control.ends_ms()
+    }
+
+    /// Makes it outlast `older`, and remember what that was.
+    pub(super) fn succeed(&mut self, older: &Self) {
+        self.kept_until = self.kept_until.max(older.kept_until);
+        for ends in older.replaced_ends.iter().copied().chain([older.ends()]) {
+            if ends > 0 && ends != self.ends() && !self.replaced_ends.contains(&ends) {
+                self.replaced_ends.push(ends);
+            }
+        }
+        self.replaced_ends.drain(..self.replaced_ends.len().saturating_sub(MAX_REPLACED_ENDS));
+    }
+}
+
+fn first_kept_until(ends: u64, now: u64) -> u64 {
+    if ends == 0 { now + TOMBSTONE_MS } else { ends }
+}
+
+/// The latest record of each control, oldest first.
+pub(super) async fn read_all(store: &dyn OperatorData) -> Result<Vec<Record>, Error> {
+    let (mut latest, mut next) = (HashMap::<String, (u64, Record)>::default(), 0);
+    loop {
+        let page = store.read(CONTROLS, next, PAGE).await?;
+        for (text, position) in &page {
+            next = position + 1;
+            let Some(record) = Record::parse(text, *position) else { continue };
+            // A control has two records if it was changed while its index was lost.
+            let name = record.control.name();
+            if latest.get(&name).is_none_or(|(_, other)| other.stamp <= record.stamp) {
+                latest.insert(name, (*position, record));
+            }
+        }
+        if page.len() < PAGE {
+            let mut records: Vec<(u64, Record)> = latest.into_values().collect();
+            records.sort_unstable_by_key(|(position, record)| (record.stamp, *position));
+            return Ok(records.into_iter().map(|(_, record)| record).collect());
+        }
+    }
+}
+
+/// Stores an operator's change. Gives the control that was in force under its name, if one was.
+pub(super) async fn write(
+    store: &dyn OperatorData,
+    change: &Record,
+    now: u64,
+) -> Result<Option<Control>, Error> {
+    let name = change.control.name();
+    for _ in 0..MAX_TRIES {
+        let older = match store.control(&name).await? {
+            Some((text, position)) => Record::parse(&text, position),
+            // The index may have been evicted, and a lift must not say that there was nothing to lift.
+            None if change.ends() == 0 => {
+                read_all(store).await?.into_iter().find(|it| it.control.name() == name)
+            }
+            None => None,
+        };
+        let mut record = change.clone();
+        if let Some(older) = &older {
+            record.succeed(older);
+            record.stamp = record.stamp.max(older.stamp + 1);
+        }
+        let merge = Merge { now, records: vec![record.to_stored()], purpose: Purpose::Change };
+        if let Merged::Done { news: 1, .. } = store.merge(merge).await? {
+            return Ok(older.filter(|older| older.ends() > now).map(|older| older.control));
+        }
+    }
+    Err(Error::invalid("others keep changing the same control; look at the log, and try again"))
+}

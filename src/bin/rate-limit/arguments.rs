@@ -3,7 +3,7 @@
 use std::{io::Read, net::IpAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 use tower_redis_rate_limit::{
     Key,
     key::{BearerToken, Header},
@@ -17,11 +17,13 @@ const EXAMPLES: &str = "Examples:
   rate-limit show - --header x-api-key < key.txt
   rate-limit override acme --rule api --count 5000 --for 2d --reason launch
   rate-limit ban 203.0.113.0/24 --for 1h --reason scraping
+  rate-limit pause search --for 30m --reason 'limit too low'
+  rate-limit unlock 203.0.113.9
   rate-limit explain limits.toml GET /v1/search
 
 Exit codes: 0 for success, 1 for a failure or a problem found, 2 for wrong arguments.";
 
-/// See who is being rate limited, and ban, override or reset them on every instance.
+/// See who is being rate limited, and change that on every instance.
 #[derive(Parser)]
 #[command(name = "rate-limit", version, after_help = EXAMPLES)]
 pub(crate) struct Arguments {
@@ -31,11 +33,31 @@ pub(crate) struct Arguments {
     /// The service's key prefix
     #[arg(long, global = true, env = "RATE_LIMIT_PREFIX", default_value = "rl")]
     pub(crate) prefix: String,
+    /// A PEM file with the private CA that Redis's certificate is from
+    #[arg(long, global = true, env = "RATE_LIMIT_CA_FILE", value_name = "FILE")]
+    pub(crate) ca_file: Option<PathBuf>,
+    /// Whose clock the service's limits run on
+    #[arg(
+        long,
+        global = true,
+        env = "RATE_LIMIT_TIME_SOURCE",
+        default_value = "redis",
+        ignore_case = true
+    )]
+    pub(crate) time_source: Clock,
     /// Print JSON
     #[arg(long, global = true)]
     pub(crate) json: bool,
     #[command(subcommand)]
     pub(crate) command: Command,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum Clock {
+    /// Redis's
+    Redis,
+    /// This machine's, for a host that forbids TIME
+    Instance,
 }
 
 #[derive(Subcommand)]
@@ -83,13 +105,16 @@ pub(crate) enum Command {
         #[arg(long)]
         rule: String,
         /// The count in place of the rule's own, such as 5000 or 5,000
-        #[arg(long, required_unless_present = "remove", value_parser = count)]
+        #[arg(long, required_unless_present_any = ["remove", "extra"], value_parser = count)]
         count: Option<u64>,
+        /// How much to add to the count of the caller's plan
+        #[arg(long, conflicts_with = "count", value_parser = count)]
+        extra: Option<u64>,
         /// How long, such as 2d
         #[arg(long = "for", required_unless_present = "remove", value_parser = span)]
         span: Option<Duration>,
         /// Remove the override
-        #[arg(long, conflicts_with_all = ["count", "span"])]
+        #[arg(long, conflicts_with_all = ["count", "extra", "span"])]
         remove: bool,
     },
     /// Refuse a caller or an address range with 403, for a time
@@ -102,7 +127,58 @@ pub(crate) enum Command {
     },
     /// Lift a ban
     Unban(Change),
-    /// List the bans and overrides in force
+    /// Make a rule deny nobody, for a time. It goes on counting, and bans hold
+    Pause {
+        /// The rule's name, as `rules` prints it
+        rule: String,
+        /// How long, such as 30m
+        #[arg(long = "for", value_parser = span)]
+        span: Duration,
+        #[command(flatten)]
+        why: Why,
+    },
+    /// End a rule's pause
+    Resume {
+        /// The rule's name
+        rule: String,
+        #[command(flatten)]
+        why: Why,
+    },
+    /// Neither count nor deny a caller or an address range, for a time
+    Exempt {
+        #[command(flatten)]
+        change: Change,
+        /// Only under this rule
+        #[arg(long)]
+        rule: Option<String>,
+        /// How long, such as 1h
+        #[arg(long = "for", required_unless_present = "remove", value_parser = span)]
+        span: Option<Duration>,
+        /// Remove the exemption
+        #[arg(long, conflicts_with = "span")]
+        remove: bool,
+    },
+    /// List the callers that are locked out
+    Lockouts {
+        /// Only under this rule
+        #[arg(long)]
+        rule: Option<String>,
+    },
+    /// Reset a caller under the rules that have locked it out, and no others
+    #[command(mut_arg("caller", |caller| caller.required(false).required_unless_present("all")))]
+    Unlock {
+        #[command(flatten)]
+        who: Option<Caller>,
+        /// Only under this rule
+        #[arg(long)]
+        rule: Option<String>,
+        /// Everyone that `lockouts` lists under the rule
+        #[arg(long, requires = "rule", conflicts_with = "caller")]
+        all: bool,
+        #[command(flatten)]
+        why: Why,
+    },
+    /// List the bans, overrides, pauses and exemptions in force
     Controls,
     /// List who changed what, when and why
     Log,
@@ -133,12 +209,21 @@ pub(crate) struct Caller {
 pub(crate) struct Change {
     #[command(flatten)]
     pub(crate) who: Caller,
+    #[command(flatten)]
+    pub(crate) why: Why,
+}
+
+#[derive(Args)]
+pub(crate) struct Why {
     /// Why, for the log
     #[arg(long, default_value = "")]
     pub(crate) reason: String,
     /// Your name, for the log
     #[arg(long, env = "USER", default_value = "unknown", hide_env_values = true)]
     pub(crate) actor: String,
+    /// Make the change even if no running rule would be affected, and ask nothing
+    #[arg(long)]
+    pub(crate) force: bool,
 }
 
 #[derive(Args)]
@@ -192,8 +277,15 @@ impl Caller {
         }))
     }
 
+    /// The word of a rule's key that the flags name, such as `header:x-api-key`.
+    pub(crate) fn key_word(&self) -> Option<String> {
+        self.header.as_ref().map(|name| format!("header:{}", name.trim().to_lowercase()))
+    }
+
     pub(crate) fn key(&self) -> Result<Key> {
-        self.target()?.key().context("only a ban can be for a range; give one address")
+        self.target()?
+            .key()
+            .context("only a ban or an exemption can be for a range; give one address")
     }
 }
 

@@ -1,10 +1,13 @@
 //! The `rate-limit` command. docs/on-call.md shows its use.
 
 mod arguments;
-mod changes;
+mod controls;
 mod files;
+mod reach;
 mod report;
+mod resets;
 mod show;
+mod terminal;
 mod top;
 mod views;
 
@@ -12,10 +15,12 @@ use std::{io::ErrorKind, process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use tower_redis_rate_limit::{RateLimiter, operator::Operator};
+use tower_redis_rate_limit::{RateLimiter, TimeSource, operator::Operator, redis::TlsCertificates};
 
 use crate::{
-    arguments::{Arguments, Change, Command},
+    arguments::{Arguments, Clock, Command, Why},
+    controls::Count,
+    reach::Reaches,
     report::Report,
 };
 
@@ -42,7 +47,7 @@ async fn main() -> ExitCode {
 
 async fn run(arguments: &Arguments) -> Result<Report> {
     let operator = || connect(arguments);
-    let actor = |change: &Change| operator().map(|it| it.acting_as(&change.actor));
+    let actor = |why: &Why| operator().map(|it| it.acting_as(&why.actor));
     match &arguments.command {
         Command::Doctor => Ok(views::doctor(&operator()?).await),
         Command::Rules => views::rules(&operator()?).await,
@@ -53,18 +58,42 @@ async fn run(arguments: &Arguments) -> Result<Report> {
             }
             query.report(&operator()?).await
         }
-        Command::Show { who, rule } => show::show(&operator()?, &who.key()?, rule.as_deref()).await,
-        Command::Reset { change, rule } => {
-            changes::reset(&actor(change)?, change, rule.as_deref()).await
+        Command::Show { who, rule } => {
+            let (operator, key, rule) = (operator()?, who.key()?, rule.as_deref());
+            let reaches = Reaches::of(&operator, who, &key.clone().into(), rule).await?;
+            show::show(&operator, &key, rule, &reaches).await
         }
-        Command::Override { change, rule, count, span, .. } => match count.zip(*span) {
-            Some((count, span)) => {
-                changes::set_override(&actor(change)?, change, rule, count, span).await
+        Command::Reset { change, rule } => {
+            resets::reset(&actor(&change.why)?, change, rule.as_deref()).await
+        }
+        Command::Lockouts { rule } => resets::lockouts(&operator()?, rule.as_deref()).await,
+        Command::Unlock { who: Some(who), rule, why, .. } => {
+            resets::unlock(&actor(why)?, who, rule.as_deref(), why).await
+        }
+        Command::Unlock { who: None, rule, why, .. } => {
+            resets::unlock_all(&actor(why)?, rule.as_deref().context("--all needs --rule")?, why)
+                .await
+        }
+        Command::Override { change, rule, count, extra, span, .. } => {
+            let operator = actor(&change.why)?;
+            match count.map(Count::Total).or(extra.map(Count::Extra)).zip(*span) {
+                Some((count, span)) => {
+                    controls::set_override(&operator, change, rule, count, span).await
+                }
+                None => controls::remove_override(&operator, change, rule).await,
             }
-            None => changes::remove_override(&actor(change)?, change, rule).await,
-        },
-        Command::Ban { change, span } => changes::ban(&actor(change)?, change, *span).await,
-        Command::Unban(change) => changes::unban(&actor(change)?, change).await,
+        }
+        Command::Ban { change, span } => controls::ban(&actor(&change.why)?, change, *span).await,
+        Command::Unban(change) => controls::unban(&actor(&change.why)?, change).await,
+        Command::Pause { rule, span, why } => controls::pause(&actor(why)?, rule, *span, why).await,
+        Command::Resume { rule, why } => controls::resume(&actor(why)?, rule, why).await,
+        Command::Exempt { change, rule, span, .. } => {
+            let (operator, rule) = (actor(&change.why)?, rule.as_deref());
+            match span {
+                Some(span) => controls::exempt(&operator, change, rule, *span).await,
+                None => controls::remove_exemption(&operator, change, rule).await,
+            }
+        }
         Command::Controls => views::controls(&operator()?).await,
         Command::Log => views::log(&operator()?).await,
         Command::Check(file) => files::check(file),
@@ -79,7 +108,17 @@ fn connect(arguments: &Arguments) -> Result<Operator> {
         !url.trim().to_lowercase().starts_with("memory:"),
         "memory:// is inside the service's own process; use limiter.operator() there"
     );
-    let builder = RateLimiter::builder().prefix(&arguments.prefix).timeout(TIMEOUT);
+    let time_source = match arguments.time_source {
+        Clock::Redis => TimeSource::Redis,
+        Clock::Instance => TimeSource::Instance,
+    };
+    let mut builder =
+        RateLimiter::builder().prefix(&arguments.prefix).timeout(TIMEOUT).time_source(time_source);
+    if let Some(file) = &arguments.ca_file {
+        let pem = std::fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
+        builder =
+            builder.tls_certificates(TlsCertificates { client_tls: None, root_cert: Some(pem) });
+    }
     Ok(builder.connect_lazy(url)?.operator())
 }
 

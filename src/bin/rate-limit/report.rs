@@ -18,6 +18,24 @@ impl Report {
         Self { json, lines, is_success: true }
     }
 
+    /// It is a success if it `has_changed` something.
+    pub(crate) fn change(caller: &impl ToString, has_changed: bool, line: String) -> Self {
+        let json = json!({ "caller": caller.to_string(), "changed": has_changed });
+        Self { is_success: has_changed, ..Self::new(json, vec![line]) }
+    }
+
+    /// Adds lines that a script must not miss either.
+    pub(crate) fn warn(&mut self, warnings: impl IntoIterator<Item = String>) {
+        for warning in warnings {
+            if let Some(Value::Array(all)) =
+                self.json.as_object_mut().map(|it| it.entry("warnings").or_insert(json!([])))
+            {
+                all.push(warning.clone().into());
+            }
+            self.lines.push(warning);
+        }
+    }
+
     /// Puts `advice` in place of a list that is empty.
     pub(crate) fn or_say(mut self, advice: &str) -> Self {
         if self.json.as_array().is_some_and(Vec::is_empty) {
@@ -74,7 +92,7 @@ pub(crate) fn time(time: SystemTime) -> String {
     humantime::format_rfc3339_seconds(time).to_string()
 }
 
-fn printable(text: &str) -> String {
+pub(crate) fn printable(text: &str) -> String {
     let show = |it: char| match it {
         '"' | '\'' | '\\' => it.to_string(),
         _ => it.escape_debug().to_string(),

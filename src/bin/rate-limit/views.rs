@@ -48,13 +48,18 @@ pub(crate) fn rule_json(rule: &Rule) -> Value {
 pub(crate) async fn controls(operator: &Operator) -> Result<Report> {
     let controls = operator.controls().await?;
     let report = Report::new(controls.iter().map(control_json).collect(), control_table(&controls));
-    Ok(report.or_say("No ban or override is in force."))
+    Ok(report.or_say("No ban, override, pause or exemption is in force."))
 }
 
 pub(crate) fn control_table(controls: &[Control]) -> Vec<String> {
     let row = |it: &Control| {
         let effect = match &it.effect {
             Effect::Override { rule, count, .. } => format!("{count} under {rule}"),
+            Effect::Extra { rule, count, .. } => format!("{count} extra under {rule}"),
+            Effect::Pause { rule, .. } => format!("{rule} is paused"),
+            Effect::Exemption { rule, .. } => {
+                format!("exempt from {}", rule.as_deref().unwrap_or("every rule"))
+            }
             _ => "banned".to_owned(),
         };
         [it.target.to_string(), effect, time(it.until), it.actor.clone(), it.reason.clone()]
@@ -65,6 +70,9 @@ pub(crate) fn control_table(controls: &[Control]) -> Vec<String> {
 pub(crate) fn control_json(control: &Control) -> Value {
     let (kind, rule, count) = match &control.effect {
         Effect::Override { rule, count, .. } => ("override", Some(rule), Some(count)),
+        Effect::Extra { rule, count, .. } => ("extra", Some(rule), Some(count)),
+        Effect::Pause { rule, .. } => ("pause", Some(rule), None),
+        Effect::Exemption { rule, .. } => ("exemption", rule.as_ref(), None),
         _ => ("ban", None, None),
     };
     json!({
@@ -80,8 +88,18 @@ pub(crate) fn control_json(control: &Control) -> Value {
 
 pub(crate) async fn log(operator: &Operator) -> Result<Report> {
     let log = operator.log().await?;
-    let json = |it: &LogEntry| json!({ "at": time(it.at), "actor": it.actor, "change": it.change, "reason": it.reason });
-    let row = |it: &LogEntry| [time(it.at), it.actor.clone(), it.change.clone(), it.reason.clone()];
-    let lines = table(["AT", "ACTOR", "CHANGE", "REASON"], log.iter().map(row));
+    let json = |it: &LogEntry| {
+        json!({
+            "at": time(it.at),
+            "actor": it.actor,
+            "change": it.change,
+            "reason": it.reason,
+            "before": it.before,
+        })
+    };
+    let row = |it: &LogEntry| {
+        [time(it.at), it.actor.clone(), it.change.clone(), it.reason.clone(), it.before.clone()]
+    };
+    let lines = table(["AT", "ACTOR", "CHANGE", "REASON", "BEFORE"], log.iter().map(row));
     Ok(Report::new(log.iter().map(json).collect(), lines).or_say("Nothing has been changed."))
 }

@@ -32,6 +32,9 @@ pub(crate) struct Flow {
     calls: usize,
     /// How long the last replies have taken together, if all were late though the limit was at its least.
     late_at_min: Duration,
+    /// The fastest of the last replies and how long they have taken together, if all were slower than
+    /// `quiet` though the limit had room to spare.
+    slow_at_ease: Option<(Duration, Duration)>,
     /// After `quiet` has been raised: its old value, and for how long it can still be put back.
     on_trial: Option<(Duration, Duration)>,
 }
@@ -65,6 +68,7 @@ impl Flow {
             in_flight: 0,
             calls: 0,
             late_at_min,
+            slow_at_ease: None,
             on_trial: None,
         }
     }
@@ -146,23 +150,24 @@ impl Flow {
         (self.in_flight, self.calls) = (self.in_flight - call.weight, self.calls - 1);
         let Some(round_trip) = round_trip else { return };
         self.review_distance(call, round_trip);
+        self.review_small_delay(call, round_trip);
         self.has_seen(round_trip);
         self.latest = round_trip;
 
         let (quiet, target) = (self.quiet.unwrap_or_default(), self.target());
         // The small step up lets instances that share a server end up with equal parts of it.
-        let step = if round_trip <= target { MIN_LIMIT } else { 0 };
+        let mut step = if round_trip <= target { MIN_LIMIT } else { 0 };
+        // Replies that all take as long as the first show that the sudden delay was distance.
+        if self.is_unsure() && self.is_calm() {
+            step = step.max(call.weight);
+        }
         let steady = fitting(call.load, round_trip, target) + step;
         // A light load says little of what the server can take, so a burst is judged by the queueing
         // alone. That room comes back slowly, or a fleet would all burst when a queue has drained.
         let burst = scale(call.load.max(MIN_LIMIT), target - quiet, self.queueing());
-        let burst = burst.min(self.largest_burst()).min(self.limit + step);
+        let burst =
+            burst.min(scale(BURST, target, self.deadline / QUEUEING_SHARE)).min(self.limit + step);
         self.limit = steady.max(burst).clamp(MIN_LIMIT, MAX_LIMIT);
-    }
-
-    /// A longer way holds more calls.
-    fn largest_burst(&self) -> usize {
-        scale(BURST, self.target(), self.deadline / QUEUEING_SHARE)
     }
 
     /// Takes in a round trip that was measured apart from this flow's calls.
@@ -173,6 +178,24 @@ impl Flow {
     /// Starts again from a low limit, since the server may have gone silent under too much work.
     pub(crate) fn back_off(&mut self) {
         self.limit = self.limit.min(LIGHT_LOAD / 2);
+    }
+
+    /// A delay that is within the target is distance too, if it lasts while nothing waits for room.
+    fn review_small_delay(&mut self, call: Call, round_trip: Duration) {
+        let is_slow =
+            self.quiet.is_some_and(|quiet| round_trip > quiet + self.deadline / CALM_SHARE);
+        let has_room_to_spare = call.load * 4 <= self.limit * 3;
+        let (fastest, lasted) = self.slow_at_ease.take().unwrap_or((round_trip, Duration::ZERO));
+        if !is_slow || !has_room_to_spare || round_trip > self.target() {
+            return;
+        }
+        let (fastest, lasted) =
+            (fastest.min(round_trip), lasted + round_trip / (self.calls as u32 + 1));
+        if lasted > 8 * self.deadline {
+            self.quiet = Some(fastest);
+        } else {
+            self.slow_at_ease = Some((fastest, lasted));
+        }
     }
 
     /// A late reply can mean a longer way, as after a failover, and not a queue. A queue builds up
@@ -201,9 +224,6 @@ impl Flow {
             self.late_at_min = Duration::ZERO;
             // At this distance, the target is three quarters of the deadline.
             self.quiet = Some(quiet.max(self.deadline * 2 / 3));
-            if is_sudden {
-                self.limit = self.limit.max(self.largest_burst());
-            }
         }
     }
 }
@@ -308,8 +328,15 @@ mod tests {
     #[test]
     fn sudden_delay_at_light_load_is_taken_as_distance_until_a_quick_reply_comes() {
         let moved = after(&[(1, ms(1)), (1, ms(150))]);
-        assert!(moved.quiet() == Some(ms(150)) && moved.limit() > 2 * BURST);
+        assert!(moved.quiet() == Some(ms(150)) && moved.limit() > BURST);
         assert_eq!(after(&[(1, ms(1)), (1, ms(150)), (1, ms(2))]).quiet(), Some(ms(2)));
+    }
+
+    #[test]
+    fn small_delay_that_lasts_at_light_load_is_taken_as_distance() {
+        let moved = |replies| after(&[vec![(1, ms(1))], vec![(1, ms(40)); replies]].concat());
+        assert_eq!(moved(40).quiet(), Some(ms(1)));
+        assert!(moved(120).quiet() == Some(ms(40)) && moved(120).limit() > BURST);
     }
 
     #[test]

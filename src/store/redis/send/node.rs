@@ -183,7 +183,8 @@ impl Node {
         if is_within(state.shed_at, calm_after) || is_within(state.strained_at, calm_after / 4) {
             return Condition::Overloaded;
         }
-        let quiet = state.queues.iter().filter_map(|queue| queue.flow.quiet()).min();
+        // An idle queue has not learned that the server has moved away.
+        let quiet = state.queues.iter().filter_map(|queue| queue.flow.quiet()).max();
         Condition::Up { spare_round_trip: quiet.unwrap_or_default() + timeout / CALM_SHARE }
     }
 

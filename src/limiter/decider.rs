@@ -158,11 +158,16 @@ impl Decider {
         for in_redis in answered.outcomes().iter().filter(|it| it.progress != Progress::MayHaveRun)
         {
             let is_same = |it: &&Outcome| it.check.counter_hash == in_redis.check.counter_hash;
-            match (in_redis.receipt, decided.outcomes().iter().find(is_same), &self.ledger) {
-                (Some(receipt), ..) if !is_admitted => {
+            let local = decided.outcomes().iter().find(is_same);
+            // Under `allow()`, nothing holds a slot, so nothing would release it.
+            let is_unheld = in_redis.check.takes_slot() && local.is_none();
+            match (in_redis.receipt, local, &self.ledger) {
+                (Some(receipt), ..) if !is_admitted || is_unheld => {
                     drop(self.adjust(Action::Refund(receipt), in_redis.undecided()));
                 }
-                (None, Some(local), Some(ledger)) if !local.check.takes_slot() => ledger.owe(local),
+                (None, Some(local), Some(ledger)) if !local.check.takes_slot() => {
+                    ledger.owe(local, in_redis.progress == Progress::Decided);
+                }
                 _ => {}
             }
         }

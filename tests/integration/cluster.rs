@@ -243,8 +243,15 @@ async fn planned_failover_under_load_refuses_nobody_and_counts_everybody() {
     let (key, mut rounds) = (cluster.key_on(0), 0);
     let rules = ["fixed-window", "token-bucket"].map(|it| holding(1_000_000, "hour", it));
     for successor in [&cluster.nodes[3], &cluster.nodes[0]] {
+        // A primary gives its vote only to a node that it knows as a replica.
+        let id: String = successor.run("CLUSTER MYID");
+        let is_its_replica = |line: &str| line.starts_with(&id) && line.contains("slave");
         eventually("a replica that has caught up", async || {
             successor.run::<String>("INFO replication").contains("master_link_status:up")
+                && cluster
+                    .nodes
+                    .iter()
+                    .all(|node| node.run::<String>("CLUSTER NODES").lines().any(is_its_replica))
         })
         .await;
         successor.exec("CLUSTER FAILOVER");

@@ -199,3 +199,35 @@ async fn breaker_closes_only_onto_a_connection_that_is_ready_for_checks() {
         burst(&limiter, &rule, "carol", 1).await;
     }
 }
+
+#[tokio::test]
+async fn slot_that_redis_grants_after_the_deadline_is_freed_under_allow() {
+    let (server, slots) = (SlowRedis::start().await, rule("1 concurrent"));
+    let limiter = builder(OutagePolicy::allow()).connect(server.url()).await.unwrap();
+    server.limit_to(2);
+    let mut ahead = JoinSet::new();
+    for caller in 0..2 {
+        let limiter = limiter.clone();
+        ahead.spawn(async move { limiter.check(rule("9/hour"), caller).await.map(drop) });
+        tokio::time::sleep(ms(3)).await;
+    }
+    assert_eq!(limiter.check(&slots, "alice").await.unwrap().source(), Source::OutageAllow);
+    eventually("the release", async || server.redis.calls("zrem") > 0).await;
+    assert!(server.redis.keys().iter().all(|key| !key.contains("alice")));
+}
+
+#[tokio::test]
+async fn refunds_of_a_busy_counter_hold_up_no_checks_on_a_distant_pool() {
+    let (server, rule) = (SlowRedis::start().await, rule("1000000/hour"));
+    server.delay_replies(FAR);
+    let pool = Pool::builder().build_unchecked(RedisConnectionManager::new(server.url()).unwrap());
+    let fleet = [builder(OutagePolicy::local()).connect(pool).await.unwrap()];
+    let refunds = async {
+        for _ in 0..3 {
+            fleet[0].refund(&fleet[0].check(&rule, 0).await.unwrap()).await.unwrap();
+        }
+    };
+    offer(&fleet, &rule, 50, 1).await;
+    let (decisions, ()) = tokio::join!(offer(&fleet, &rule, 100, 1), refunds);
+    assert!(by_redis(&decisions) >= 100 * SECONDS * 97 / 100, "{}", by_redis(&decisions));
+}

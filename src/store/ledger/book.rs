@@ -151,12 +151,24 @@ impl Book {
         self.with_account(target, |accounts, now| self.book(accounts, action, target, now))
     }
 
-    /// Books a charge that has been counted here alone, unless its window has ended.
-    pub(super) fn owe(&self, charged: &Outcome) {
+    /// Books a charge that has been counted here alone, unless its window has ended. The account
+    /// still holds it, unless it `has_report` of Redis's since.
+    pub(super) fn owe(&self, charged: &Outcome, has_report: bool) {
         let (check, Some(receipt)) = (&charged.check, charged.receipt) else { return };
         self.with_account(charged, |accounts, now| {
             let is_fixed = check.rule.quota().algorithm() == Algorithm::FixedWindow;
             if !is_fixed || check.window_at(receipt.at) == check.window_at(now) {
+                if !has_report {
+                    open(accounts, charged).apply(
+                        Action::Refund(receipt),
+                        charged,
+                        self.instances,
+                        now,
+                    );
+                }
+                for hash in accounts.in_the_way_of(check.counter_hash, now) {
+                    self.drop_outbox(accounts, hash, now, NO_ROOM);
+                }
                 self.book(accounts, Action::Debit, &charged.undecided(), now);
             }
         });
@@ -270,11 +282,13 @@ impl Book {
         self.shard(hash).outbox(hash).is_some_and(|outbox| outbox.iter().all(Adjustment::is_charge))
     }
 
-    /// Whether the check of `target` fits the whole quota, as far as this instance knows.
-    pub(super) fn has_room_for(&self, target: &Outcome) -> bool {
+    /// Whether the check of `target` leaves half of the quota, as far as this instance knows.
+    pub(super) fn has_ample_room_for(&self, target: &Outcome) -> bool {
         let mut accounts = self.shard(target.check.counter_hash);
         let moment = self.moment();
-        open(&mut accounts, target).read(target, moment.now).passes(moment)
+        let reading = open(&mut accounts, target).read(target, moment.now);
+        let used = reading.usage.used(&reading.limit, moment.now) + reading.limit.cost;
+        reading.passes(moment) && used <= reading.limit.capacity / 2
     }
 
     /// The accounts with something in their outbox. Only one shard is locked at a time.

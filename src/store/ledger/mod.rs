@@ -160,8 +160,8 @@ impl Ledger {
     }
 
     /// Keeps a local charge that was in doubt, now that Redis is known not to have made it.
-    pub(crate) fn owe(self: &Arc<Self>, charged: &Outcome) {
-        self.book.owe(charged);
+    pub(crate) fn owe(self: &Arc<Self>, charged: &Outcome, has_report: bool) {
+        self.book.owe(charged, has_report);
         self.keep_sending();
     }
 
@@ -172,7 +172,8 @@ impl Ledger {
 
     /// Queues what is unsent for the counters of `asked`, so that Redis hears of it first.
     ///
-    /// Returns `false` if some of it is [put off](Self::is_put_off), and denies what Redis would allow.
+    /// Returns `false` if some of it is [put off](Self::is_put_off), and the caller is near its limit.
+    /// Redis could then give away the room that is owed, so this instance must decide.
     pub(crate) fn send_before(self: &Arc<Self>, action: Action, asked: &PendingDecision) -> bool {
         if self.book.unsent() == 0 {
             return true;
@@ -182,7 +183,7 @@ impl Ledger {
             asked.outcomes().iter().filter(|it| self.book.is_owing(it.check.counter_hash))
         {
             if action == Action::Charge && self.is_put_off(&outcome.check) {
-                may_ask &= self.book.has_room_for(outcome);
+                may_ask &= self.book.has_ample_room_for(outcome);
             } else {
                 self.send_if_up(&outcome.check);
             }

@@ -12,7 +12,10 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::job::Job;
-use crate::store::redis::connect::{connection::Connection, server::Server};
+use crate::store::{
+    Action,
+    redis::connect::{connection::Connection, server::Server},
+};
 
 /// At 5,000 checks a second and a round trip of a millisecond, about six calls are in flight.
 const MAX_POOLED: usize = 8;
@@ -40,6 +43,8 @@ struct InFlight {
 struct Counters {
     all: SmallVec<[u64; 2]>,
     adjusted: Vec<u64>,
+    /// By a reset, or the release of a slot.
+    cleared: Vec<u64>,
 }
 
 /// A batch's claim on a connection. It must end in [`Connections::release`].
@@ -137,22 +142,28 @@ impl Connections {
 
 impl Counters {
     fn of<'a>(jobs: impl Iterator<Item = &'a Job>) -> Self {
-        let mut counters =
-            Self { all: SmallVec::with_capacity(jobs.size_hint().0), adjusted: Vec::new() };
+        let mut counters = Self {
+            all: SmallVec::with_capacity(jobs.size_hint().0),
+            adjusted: Vec::new(),
+            cleared: Vec::new(),
+        };
         for job in jobs {
             let hashes = || job.pending.checks().map(|check| check.counter_hash);
             counters.all.extend(hashes());
             if !job.action.is_decision() {
                 counters.adjusted.extend(hashes());
+                if job.action == Action::Reset || job.pending.takes_slots() {
+                    counters.cleared.extend(hashes());
+                }
             }
         }
         counters
     }
 
-    /// Checks that run at the same time need no order among themselves. An adjustment keeps its place
-    /// among everything on its counter.
+    /// Checks that run at the same time need no order among themselves. Nothing overtakes an
+    /// adjustment, and a reset overtakes nothing.
     fn must_follow(&self, earlier: &Self) -> bool {
         let touches = |adjusted: &[u64], all: &[u64]| adjusted.iter().any(|it| all.contains(it));
-        touches(&self.adjusted, &earlier.all) || touches(&earlier.adjusted, &self.all)
+        touches(&self.cleared, &earlier.all) || touches(&earlier.adjusted, &self.all)
     }
 }

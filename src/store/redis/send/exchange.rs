@@ -124,7 +124,7 @@ impl<'a> Exchange<'a> {
                     .await?
                     .map_err(Interruption::Outage)?,
             };
-            self.calls.iter_mut().for_each(|jobs| jobs.retain(Job::is_wanted));
+            self.drop_unwanted();
             self.split_calls();
             if self.calls.is_empty() {
                 break;
@@ -173,6 +173,18 @@ impl<'a> Exchange<'a> {
         self.calls.drain(..).flatten().for_each(|mut job| job.fail(error, self.now));
     }
 
+    /// A check whose time has gone on another shard or in a queue is failed unsent.
+    fn drop_unwanted(&mut self) {
+        for jobs in &mut self.calls {
+            for job in
+                jobs.iter_mut().filter(|job| job.deadline <= self.now && job.action.is_decision())
+            {
+                job.fail(&errors::too_slow(self.server.settings.timeout), self.now);
+            }
+            jobs.retain(Job::is_wanted);
+        }
+    }
+
     /// Waits for `future`, and fails each job as its deadline passes. After the last, it goes on until
     /// `patience` has passed since `started`, so as to learn what became of them.
     async fn wait_for<F: Future + Unpin>(
@@ -181,7 +193,7 @@ impl<'a> Exchange<'a> {
         started: Duration,
         patience: Duration,
     ) -> Result<F::Output, Interruption> {
-        let timeout = self.server.settings.timeout;
+        let (timeout, generation) = (self.server.settings.timeout, self.server.generation());
         loop {
             let span = self.next_deadline().saturating_sub(self.now).min(interval(timeout));
             if !span.is_zero() {
@@ -191,8 +203,10 @@ impl<'a> Exchange<'a> {
                 }
             }
             let (now, waited) = (self.now, self.now - started);
+            // Silence on a connection that has been given up says nothing of the one that replaced it.
+            let is_given_up = !patience.is_zero() && self.server.generation() != generation;
             if self.calls.iter().flatten().any(|job| job.deadline <= now) {
-                if self.server.is_silent(waited) {
+                if !is_given_up && self.server.is_silent(waited) {
                     return Err(Interruption::Outage(self.connection.explain_silence(timeout)));
                 }
                 let is_overdue = |job: &&mut Job| job.deadline <= now && !job.is_answered();
@@ -205,8 +219,8 @@ impl<'a> Exchange<'a> {
             }
             let next_deadline = self.next_deadline();
             self.timer.tend_queue(next_deadline.min(now + interval(timeout)));
-            if next_deadline == Duration::MAX && waited >= patience {
-                if !patience.is_zero() {
+            if next_deadline == Duration::MAX && (waited >= patience || is_given_up) {
+                if !patience.is_zero() && !is_given_up {
                     self.connection.discard();
                 }
                 return Err(Interruption::Passing(errors::too_slow(timeout)));
@@ -400,7 +414,10 @@ fn take_plain_charges(jobs: &mut Vec<Job>) -> Option<Vec<Job>> {
     if plain < MIN_PLAIN_CHARGES || plain == jobs.len() {
         return None;
     }
-    let mut left_behind = HashSet::default();
+    // Either call may have to be sent again, so an adjustment stays with the charges before it too.
+    let adjustments = jobs.iter().filter(|job| !job.action.is_decision());
+    let mut left_behind: HashSet<u64> =
+        adjustments.flat_map(|job| job.pending.checks()).map(|check| check.counter_hash).collect();
     let goes_first = |job: &mut Job| {
         let mut counters = job.pending.checks().map(|check| check.counter_hash);
         let goes =

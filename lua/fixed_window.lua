@@ -13,6 +13,8 @@
 local FAILED = -1
 -- A longer step back is taken as a clock being put right, not as time to sit out.
 local MAX_STEP_BACK = 60000
+-- Half of the time by which a key outlives its window.
+local SLACK = 500
 
 local call, try, read, type = redis.call, redis.pcall, struct.unpack, type
 local keys, packed = ARGV[2] and ARGV or KEYS, ARGV[#ARGV]
@@ -37,12 +39,19 @@ while first <= key_count do
   last, amount_text, amount, limit, expires, position = read('<Hsddd', packed, position)
   for index = first, last do
     local total = try('INCRBY', keys[index], amount_text)
-    if type(total) == 'table' then
+    local fault = type(total) == 'table' and total.err
+    if not fault and total < amount then
+      fault = 'WRONGTYPE the key holds a value that is not a rate limit'
+      call('DECRBY', keys[index], amount_text)
+    end
+    if fault then
       usage[index], all_fit, reply = FAILED, false, reply or { '' }
-      reply[#reply + 1] = total.err
+      reply[#reply + 1] = fault
     else
       usage[index], all_fit = total - amount, all_fit and total <= limit
-      if total == amount or (mends == 1 or total > limit) and call('PTTL', keys[index]) == -1 then
+      -- An expiry comes too soon if it has been lost, or if the client's clock has stepped back.
+      local may_mend = mends == 1 or total > limit
+      if total == amount or may_mend and call('PTTL', keys[index]) < expires - time - SLACK then
         lifetime = lifetime or string.format('%d', expires - time)
         call('PEXPIRE', keys[index], lifetime)
       end

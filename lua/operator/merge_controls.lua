@@ -1,5 +1,5 @@
--- Merges records of controls into the store, where the latest stamp wins, and removes some that have
--- ended. docs/redis-format.md describes the keys and the records.
+-- Merges records of controls into the store, where the latest stamp wins, and removes some that
+-- have ended. docs/redis-format.md describes the keys and the records.
 --
 -- KEYS: controls, index, ends, lifted, restorer.
 -- ARGV: the time; the lowest position to give a record; the cap; 1 if a new control past the cap is

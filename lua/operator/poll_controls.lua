@@ -5,8 +5,8 @@
 -- it shows on a sample: the controls that have gone unchanged the longest.
 --
 -- KEYS: controls, index, ends, lifted, the canary.
--- ARGV: the first position to read; the size of a page; the canary's value, or 0; its lifetime; 1 to
---   renew it and look at the sample even if nothing is new; and the sample, which is a name that
+-- ARGV: the first position to read; the size of a page; the canary's value, or 0; its lifetime;
+--   1 to renew it and look at the sample even if nothing is new; and the sample: a name that
 --   must be in `ends` and one that must be in `lifted`, each '' for none.
 -- Returns the state, the canary's value, and each record followed by its position.
 

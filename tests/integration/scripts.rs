@@ -48,13 +48,16 @@ async fn foreign_value_fails_only_its_own_decisions_and_leaves_their_other_rules
     redis.exec(&format!("LPUSH {} x", key("api", "list")));
     redis.exec(&format!("SET {} x", key("api", "text")));
 
+    redis.exec(&format!("SET {} -1", key("api", "minus")));
+
     let check = |caller| limiter.check_all([Check::new(&shared, "all"), Check::new(&own, caller)]);
-    let decisions = join_all(["alice", "list", "text", "bob"].map(check)).await;
+    let decisions = join_all(["alice", "list", "text", "minus", "bob"].map(check)).await;
 
     let by_redis = decisions.iter().map(|it| it.as_ref().unwrap().source() == Source::Store);
-    assert!(by_redis.eq([true, false, false, true]));
-    assert_eq!(decisions[3].as_ref().unwrap().outcomes()[0].used(), 2);
+    assert!(by_redis.eq([true, false, false, false, true]));
+    assert_eq!(decisions[4].as_ref().unwrap().outcomes()[0].used(), 2);
     assert_eq!(redis.run::<String>(&format!("GET {}", key("api", "text"))), "x");
+    assert_eq!(redis.run::<i64>(&format!("GET {}", key("api", "minus"))), -1);
 }
 
 #[tokio::test]
@@ -63,4 +66,28 @@ async fn denied_first_charge_leaves_no_key() {
     let limiter = on(&clock()).connect(redis.url()).await.unwrap();
     assert!(!spend(&limiter, &rule("9/hour"), "alice", 10).await.is_allowed());
     assert_eq!(redis.keys(), [""; 0]);
+}
+
+#[tokio::test]
+async fn counter_lasts_to_the_end_of_its_window_after_the_instances_clock_steps_back() {
+    let (redis, clock, rule) = (Redis::start(), clock(), rule("9/day"));
+    clock.advance(ms(7_200_000));
+    let limiter = on(&clock).connect(redis.url()).await.unwrap();
+    let lifetime_after_a_check = async || {
+        assert_eq!(passing(&limiter, &rule, "alice", 1).await, 1);
+        redis.run::<u64>(&format!("PTTL {}", redis.keys()[0]))
+    };
+    let before = lifetime_after_a_check().await;
+    clock.set(clock.now() - ms(3_600_000));
+    assert!(lifetime_after_a_check().await > before + 3_000_000);
+}
+
+#[tokio::test]
+async fn charge_stays_in_one_call_with_a_later_reset_of_its_counter() {
+    let redis = Redis::start();
+    let (limiter, rule) = (on(&clock()).connect(redis.url()).await.unwrap(), rule("9/hour"));
+    redis.reset_calls();
+    let charges = (0..5).map(|caller| limiter.check(&rule, caller).map(|it| it.map(drop)).boxed());
+    join_all(charges.chain([limiter.reset(&rule, 0).boxed()])).await;
+    assert_eq!((redis.calls("incrby"), left(&limiter, &rule, 0).await), (4, 9));
 }

@@ -91,8 +91,7 @@ impl Command<'_> {
     /// A call that makes this command's server cache the other script, and does nothing else, since its
     /// windows are right at no time.
     pub(crate) fn load_other_script(&self) -> Cmd {
-        let (mut command, declared) =
-            (redis::cmd("EVAL"), (self.declared != Declared::None).into());
+        let (mut command, declared) = (redis::cmd("EVAL"), (self.declared == Declared::All).into());
         command.arg(self.script().other().text().source.as_str()).arg(declared);
         self.write_keys(&mut command, declared);
         command.arg([0_u8; 48].as_slice());

@@ -1,46 +1,15 @@
-use std::{
-    io::Write,
-    process::{Command, Stdio},
-};
+use std::process::Stdio;
 
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, BufReader, Lines};
 use tower_redis_rate_limit::{Key, RateLimiter, Rule, key::Header};
 
-use crate::support::*;
+use crate::support::{
+    command::{json_of, run},
+    *,
+};
 
 const FILE: &str = "examples/limits.toml";
-
-/// The exit code, and all that was printed.
-fn run(url: &str, words: &str, input: &str) -> (i32, String) {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_rate-limit"));
-    command.args(words.split(' ')).env_clear().env("REDIS_URL", url).env("USER", "desk");
-    let pipe = Stdio::piped;
-    let mut child = command.stdin(pipe()).stdout(pipe()).stderr(pipe()).spawn().unwrap();
-    child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
-    let output = child.wait_with_output().unwrap();
-    let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-    (output.status.code().unwrap(), printed)
-}
-
-/// The JSON of a command that succeeds, with `"*"` for the times in it.
-fn json_of(url: &str, words: &str) -> Value {
-    fn mask(value: &mut Value) {
-        for time in ["until", "at", "resets_at"] {
-            value.get_mut(time).into_iter().for_each(|it| *it = "*".into());
-        }
-        match value {
-            Value::Array(items) => items.iter_mut().for_each(mask),
-            Value::Object(fields) => fields.values_mut().for_each(mask),
-            _ => {}
-        }
-    }
-    let (code, printed) = run(url, &format!("{words} --json"), "");
-    assert_eq!(code, 0, "{printed}");
-    let mut value = serde_json::from_str(&printed).unwrap();
-    mask(&mut value);
-    value
-}
 
 /// An instance on which `key` has made 3 requests under a limit of 2.
 async fn instance(redis: &Redis, key: impl Into<Key>) -> RateLimiter {
@@ -57,9 +26,11 @@ async fn json_has_a_fixed_shape_and_reading_works_for_a_read_only_user() {
     let _instance = instance(&redis, "acme").await;
     redis.exec("ACL SETUSER reader on >secret ~rl:* +@read");
     let (writer, reader) = (redis.url(), format!("redis://reader:secret@127.0.0.1:{}", redis.port));
-    let changed = json!({ "caller": "t:acme", "changed": true });
     let raise = "override acme --rule api --count 5,000 --for 2D --reason launch";
-    assert_eq!(json_of(&writer, raise), changed);
+    assert_eq!(
+        json_of(&writer, raise),
+        json!({ "caller": "t:acme", "changed": true, "rules": ["api"] })
+    );
 
     let rule = json!({ "name": "api", "quota": "2/day sliding-log", "shadow": false });
     let control = json!({ "kind": "override", "caller": "t:acme", "rule_name": "api", "count": 5_000,
@@ -72,12 +43,12 @@ async fn json_has_a_fixed_shape_and_reading_works_for_a_read_only_user() {
         (
             "show t:acme",
             json!({ "caller": "t:acme", "rule": rule, "used": 2, "limit": 5_000,
-            "state": "allowed", "retry_after_ms": null, "resets_at": "*", "controls": [control] }),
+            "state": "allowed", "retry_after_ms": null, "resets_at": "*", "is_guess": false, "controls": [control] }),
         ),
         (
             "log",
-            json!({ "at": "*", "actor": "desk", "reason": "launch",
-            "change": "override t:acme under api to 5000 for 2days" }),
+            json!({ "at": "*", "actor": "desk", "reason": "launch", "before": "",
+                "change": "override t:acme under api to 5000 for 2days" }),
         ),
     ] {
         assert_eq!(json_of(&reader, words), json!([item]), "{words}");
@@ -87,7 +58,12 @@ async fn json_has_a_fixed_shape_and_reading_works_for_a_read_only_user() {
     for words in
         ["reset acme", "override acme --rule api --remove", "ban acme --for 1h", "unban acme"]
     {
-        assert_eq!(json_of(&writer, words), changed, "{words}");
+        let report = json_of(&writer, words);
+        assert_eq!(
+            (&report["caller"], &report["changed"]),
+            (&json!("t:acme"), &json!(true)),
+            "{words}"
+        );
     }
 }
 

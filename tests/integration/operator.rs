@@ -1,47 +1,14 @@
-use std::{net::IpAddr, time::Duration};
-
 use tower_redis_rate_limit::{
-    Check, Denial, Key, Quota, RateLimiter, RedisRateLimitLayer, Rule, TestClock,
+    Check, Key, Quota, RateLimiter, RedisRateLimitLayer, Rule, TestClock,
     key::Global,
     operator::{Severity, Target},
 };
 
 use crate::support::*;
 
-const HOUR: Duration = Duration::from_secs(3_600);
-
-async fn controlled(clock: &TestClock, url: &str) -> RateLimiter {
-    on(clock).operator_controls(true).connect(url).await.unwrap()
-}
-
-async fn on_each(test: impl AsyncFn(RateLimiter, TestClock)) {
-    let redis = Redis::start();
-    for url in ["memory://", &redis.url()] {
-        let clock = clock();
-        test(controlled(&clock, url).await, clock).await;
-    }
-}
-
-fn api(quota: &str) -> Rule {
-    Rule::new("api", quota.parse().unwrap())
-}
-
-fn ip(text: &str) -> Key {
-    text.parse::<IpAddr>().unwrap().into()
-}
-
-fn target(text: &str) -> Target {
-    text.parse().unwrap()
-}
-
-async fn is_banned(limiter: &RateLimiter, key: impl Into<Key>) -> bool {
-    let decision = limiter.peek(api("5/day"), key).await.unwrap();
-    decision.outcomes()[0].denial() == Some(Denial::Banned)
-}
-
 /// Uses every kind of control from `other`, and sees `instance` obey.
 async fn controls_work_between(instance: &RateLimiter, other: &RateLimiter) {
-    let (rule, operator) = (api("5/day"), other.operator());
+    let (rule, operator) = (rule("5/day"), other.operator());
     assert_eq!(passing(instance, &rule, "carol", 7).await, 5);
     eventually("top", async || {
         let tops = operator.top(ms(60_000)).await.unwrap();
@@ -107,8 +74,8 @@ async fn controls_work_through_sentinel() {
 
 #[tokio::test]
 async fn ban_covers_every_key_with_the_caller_in_it_until_it_ends_and_leaves_usage_alone() {
-    on_each(async |limiter, clock| {
-        assert_eq!(passing(&limiter, &api("5/day"), "eve", 2).await, 2);
+    on_each_controlled(async |limiter, clock| {
+        assert_eq!(passing(&limiter, &rule("5/day"), "eve", 2).await, 2);
         for banned in ["eve", "203.0.113.77/24", "2001:DB8::1", " 198.51.100.1 "] {
             limiter.operator().ban(target(banned), HOUR, "").await.unwrap();
         }
@@ -123,10 +90,10 @@ async fn ban_covers_every_key_with_the_caller_in_it_until_it_ends_and_leaves_usa
         for key in ["evelyn".into(), "203.0.113.9".into(), ip("203.0.114.9"), long] {
             assert!(!is_banned(&limiter, &key).await, "{key}");
         }
-        assert!(!limiter.acquire(api("5/day"), "eve", HOUR).await.unwrap().is_allowed());
-        assert!(limiter.check(api("5/day").shadow(), "eve").await.unwrap().is_allowed());
+        assert!(!limiter.acquire(rule("5/day"), "eve", HOUR).await.unwrap().is_allowed());
+        assert!(limiter.check(rule("5/day").shadow(), "eve").await.unwrap().is_allowed());
         clock.advance(HOUR + ms(1_000));
-        assert_eq!(left(&limiter, &api("5/day"), "eve").await, 3);
+        assert_eq!(left(&limiter, &rule("5/day"), "eve").await, 3);
         assert_eq!(limiter.operator().controls().await.unwrap(), []);
     })
     .await;
@@ -139,7 +106,7 @@ async fn ban_reaches_a_later_instance_and_holds_through_an_outage() {
     operator.ban(target("all"), HOUR, "").await.unwrap();
     let limiter = controlled(&clock, &redis.url()).await;
     redis.kill();
-    let app = app(RedisRateLimitLayer::new(&limiter, api("5/day"), Global));
+    let app = app(RedisRateLimitLayer::new(&limiter, rule("5/day"), Global));
     let answer = send(&app, get("/")).await;
     assert_eq!((answer.status, answer.headers.get("ratelimit")), (403, None));
     let call = get("/").method("POST").header("content-type", "application/grpc");
@@ -158,7 +125,7 @@ async fn ban_holds_from_the_start_on_an_instance_whose_clock_is_ahead() {
 
 #[tokio::test]
 async fn override_keeps_usage_shows_in_the_headers_and_can_be_removed() {
-    on_each(async |limiter, _| {
+    on_each_controlled(async |limiter, _| {
         let app = app(RedisRateLimitLayer::new(&limiter, Quota::per_day(1), Global));
         let (operator, all) = (limiter.operator(), "all".parse::<Key>().unwrap());
         assert_eq!(
@@ -183,7 +150,7 @@ async fn override_keeps_usage_shows_in_the_headers_and_can_be_removed() {
 
 #[tokio::test]
 async fn show_agrees_with_a_peek_under_every_algorithm() {
-    on_each(async |limiter, clock| {
+    on_each_controlled(async |limiter, clock| {
         let rules = ALGORITHMS.map(|it| holding(6, "minute", it).with_lockout(ms(9_000)).unwrap());
         let slots = Rule::new("slots", Quota::concurrent(3));
         let _held = limiter.check(&slots, "alice").await.unwrap();
@@ -209,9 +176,9 @@ async fn show_agrees_with_a_peek_under_every_algorithm() {
 
 #[tokio::test]
 async fn show_and_reset_know_a_callers_plan_and_anchor() {
-    on_each(async |limiter, clock| {
-        let pro = Check::new(api("900/month"), "acme").with_anchor(clock.now() - HOUR);
-        assert!(limiter.check(api("10/month"), "other").await.unwrap().is_allowed());
+    on_each_controlled(async |limiter, clock| {
+        let pro = Check::new(rule("900/month"), "acme").with_anchor(clock.now() - HOUR);
+        assert!(limiter.check(rule("10/month"), "other").await.unwrap().is_allowed());
         assert!(limiter.check_all([pro.clone().with_cost(40)]).await.unwrap().is_allowed());
         let shown = limiter.operator().show("acme", None).await.unwrap();
         assert_eq!(shown.iter().map(|it| (it.used, it.limit)).collect::<Vec<_>>(), [(40, 900)]);
@@ -225,7 +192,7 @@ async fn show_and_reset_know_a_callers_plan_and_anchor() {
 async fn anchor_that_could_not_be_published_is_published_with_the_next_request() {
     let (redis, clock) = (Redis::start(), clock());
     let limiter = controlled(&clock, &redis.url()).await;
-    let check = Check::new(api("900/month"), "acme").with_anchor(clock.now() - HOUR);
+    let check = Check::new(rule("900/month"), "acme").with_anchor(clock.now() - HOUR);
     redis.exec("ACL SETUSER default -zadd");
     assert!(limiter.check_all([check.clone()]).await.unwrap().is_allowed());
     assert!(limiter.operator().rules().await.is_err());
@@ -239,7 +206,7 @@ async fn keys_and_values_are_as_documented_and_all_expire() {
     let (redis, clock) = (Redis::start(), clock());
     let limiter = controlled(&clock, &redis.url()).await;
     let operator = limiter.operator().acting_as("desk");
-    let check = Check::new(api("0/day"), "eve").with_anchor(clock.now());
+    let check = Check::new(rule("0/day"), "eve").with_anchor(clock.now());
     assert!(!limiter.check_all([check]).await.unwrap().is_allowed());
     operator.set_override("eve", "api", 9, HOUR, "launch").await.unwrap();
     operator.ban(target("10.0.0.0/8"), HOUR, "").await.unwrap();
@@ -248,21 +215,58 @@ async fn keys_and_values_are_as_documented_and_all_expire() {
     let members =
         |set: &str| redis.run::<Vec<String>>(&format!("ZRANGE rl:v1:~ops:{{all}}:{set} 0 -1"));
     let controls = [
-        r#"["override","t:eve",1800061200000,"desk","launch","api",9]"#,
-        r#"["ban","ip:10.0.0.0/8",0,"desk","",null,null]"#,
+        r#"["override","t:eve",1800061200000,"desk","launch","api",9,1800057600000000,1800061200000,[86400000],[]]"#,
+        r#"["ban","ip:10.0.0.0/8",0,"desk","",null,null,1800057600000001,1800144000000,[],[1800061200000]]"#,
     ];
     assert_eq!(members("controls"), controls);
     assert_eq!([members("ends"), members("lifted")], [["t:eve api"], ["ip:10.0.0.0/8"]]);
     assert_eq!(members("rules"), [r#"["api","0/day",false,null,null]"#]);
     assert_eq!(
         members("caller:api:fw86400000:t:eve"),
-        [r#"[["api","0/day",false,null,null],1800057600000]"#]
+        [r#"[["api","0/day",false,null,null],1800057600000,null]"#]
     );
     assert_eq!(members("requests:api:fw86400000:30000960"), ["t:eve"]);
     assert_eq!(members("denials:api:fw86400000:30000960"), ["t:eve"]);
-    assert!(members("log")[2].ends_with(r#"","desk","unban ip:10.0.0.0/8",""]"#));
-    let marks: Vec<String> = redis.run("KEYS rl:v1:~ops:{all}:instance:*");
-    assert_eq!(redis.run::<u64>(&format!("ZSCORE {} published", marks[0])), START);
+    let unban =
+        r#""unban ip:10.0.0.0/8","","ban ip:10.0.0.0/8 until 2027-01-16T01:00:00Z, by desk"]"#;
+    assert!(members("log")[2].ends_with(unban), "{:?}", members("log"));
+    let (_, _, [rule_set]): (String, u64, [String; 1]) =
+        serde_json::from_str(members("instances").last().unwrap()).unwrap();
+    assert_eq!(
+        members(&format!("rules:{rule_set}")),
+        [r#"[["api","0/day",false,null,null],"custom",null,true,false]"#]
+    );
+    let score: u64 = redis.run(r#"ZSCORE rl:v1:~ops:{all}:rules ["api","0/day",false,null,null]"#);
+    assert_eq!(score, START - 10_001);
+
+    let login = Rule::new("login", Quota::per_day(1)).with_lockout(HOUR).unwrap();
+    let long = Key::secret("a").and(Key::secret("b"));
+    assert!(limiter.check(&login, &long).await.unwrap().is_allowed());
+    operator.pause("login", HOUR, "").await.unwrap();
+    operator.exempt(target("eve"), None, HOUR, "").await.unwrap();
+    operator.set_extra("eve", "api", 2, HOUR, "").await.unwrap();
+    let sighting = serde_json::json!([
+        "login:fw86400000",
+        long.to_string(),
+        [Key::secret("a").to_string(), Key::secret("b").to_string()]
+    ]);
+    assert_eq!(
+        [members("lockouts"), members("composites")],
+        [[sighting.to_string()], [sighting.to_string()]]
+    );
+    assert_eq!(members("ends"), ["exempt t:eve", "pause login", "t:eve api"]);
+    let starts = [
+        r#"["pause","all",1800061200000,"desk","","login",null,"#,
+        r#"["exemption","t:eve",1800061200000,"desk","",null,null,"#,
+        r#"["extra","t:eve",1800061200000,"desk","","api",2,"#,
+    ];
+    assert!(
+        members("controls")[1..]
+            .iter()
+            .zip(starts)
+            .all(|(record, start)| record.starts_with(start))
+    );
+    assert!(redis.keys().iter().any(|key| key.starts_with("rl:v1:~ops:{all}:canary:")));
     for key in redis.keys() {
         assert_ne!(redis.run::<i64>(&format!("PTTL {key}")), -1, "{key}");
     }
@@ -291,7 +295,7 @@ async fn instance_gives_back_what_redis_has_lost_but_not_what_was_changed_since(
     let (redis, clock) = (Redis::start(), clock());
     let proxy = Proxy::to(redis.port).await;
     let instance = controlled(&clock, &proxy.url()).await;
-    let check = Check::new(api("900/month"), "acme").with_anchor(clock.now() - HOUR);
+    let check = Check::new(rule("900/month"), "acme").with_anchor(clock.now() - HOUR);
     assert!(instance.check_all([check.clone()]).await.unwrap().is_allowed());
     let desk = instance.operator().acting_as("desk");
     desk.set_override("acme", "api", 5_000, HOUR, "launch").await.unwrap();
@@ -329,7 +333,7 @@ async fn doctor_asks_for_persistence_only_where_a_rule_counts_for_long() {
     ] {
         let redis = Redis::with(config);
         let limiter = controlled(&clock(), &redis.url()).await;
-        let _layer = RedisRateLimitLayer::new(&limiter, api(quota), Global);
+        let _layer = RedisRateLimitLayer::new(&limiter, rule(quota), Global);
         let findings = limiter.operator().doctor().await;
         let found = findings.iter().find(|it| it.topic == "persistence");
         assert_eq!(found.map(|it| it.severity), expected, "{findings:?}");

@@ -57,14 +57,14 @@ struct Fleet<'a> {
     retired: Vec<Admission>,
 }
 
-pub(super) async fn run(servers: &Servers, number: u32, script: &Script) -> Verdict {
+pub(super) async fn run(servers: &Servers, number: u32, setup: &Setup, steps: &[Step]) -> Verdict {
     let clock = clock();
     let builder = on(&clock).remember_denials(true).prefix(number.to_string());
     let scheme = if servers.ports.len() > 1 { "redis+cluster" } else { "redis" };
     let join = async |_| {
         let proxies = Proxy::to_each(&servers.ports).await;
         let url = proxies[0].url().replace("redis", scheme);
-        let limiter = builder.clone().on_outage(script.policy).connect(url).await.unwrap();
+        let limiter = builder.clone().on_outage(setup.policy).connect(url).await.unwrap();
         let links = proxies.into_iter().map(|proxy| (proxy, Mode::Pass)).collect();
         Member { limiter, links, admitted: Vec::new(), refunding: Vec::new() }
     };
@@ -75,14 +75,14 @@ pub(super) async fn run(servers: &Servers, number: u32, script: &Script) -> Verd
         auditor: builder.connect(direct).await.unwrap(),
         clock,
         now: START,
-        rules: script.rules,
-        lowest_counts: script.rules.map(|spec| spec.count),
+        rules: setup.rules,
+        lowest_counts: setup.rules.map(|spec| spec.count),
         model: Model::default(),
         lockouts: Default::default(),
         link_failures: 0,
         retired: Vec::new(),
     };
-    for step in script.steps.iter().chain(&[Step::Audit]) {
+    for step in steps.iter().chain(&[Step::Audit]) {
         fleet.step(step).await?;
     }
     Ok(())

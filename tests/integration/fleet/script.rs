@@ -1,7 +1,5 @@
 //! What a fleet does in one case.
 
-use std::fmt;
-
 use proptest::{collection::vec, option, prelude::*, sample::select};
 use tower_redis_rate_limit::{
     Algorithm::{self, *},
@@ -18,10 +16,9 @@ pub(super) const ANCHORS: [u64; 3] = [0, 7_000, 31_000];
 pub(super) const LEASED_COUNT: u64 = 10_000;
 
 #[derive(Clone, Debug)]
-pub(super) struct Script {
+pub(super) struct Setup {
     pub(super) policy: OutagePolicy,
     pub(super) rules: [Spec; RULES],
-    pub(super) steps: Vec<Step>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -112,42 +109,17 @@ impl Spec {
     }
 }
 
-impl Script {
-    /// The script without each half, then without each quarter, and so on down to single steps.
-    pub(super) fn shorter_ones(&self) -> Vec<Self> {
-        let length = self.steps.len();
-        let sizes = std::iter::successors(Some(length / 2), |size| Some(size / 2));
-        let without = |start: usize, size: usize| {
-            let mut script = self.clone();
-            script.steps.drain(start..length.min(start + size));
-            script
-        };
-        sizes
-            .take_while(|size| *size > 0)
-            .flat_map(|size| (0..length).step_by(size).map(move |start| without(start, size)))
-            .collect()
-    }
-}
-
-impl fmt::Display for Script {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{:?}\n{:?}", self.policy, self.rules)?;
-        self.steps.iter().try_for_each(|step| writeln!(f, "  {step:?}"))
-    }
-}
-
-pub(super) fn any() -> impl Strategy<Value = Script> {
+pub(super) fn any() -> impl Strategy<Value = (Setup, Vec<Step>)> {
     let policy = prop_oneof![
         5 => Just(OutagePolicy::local()),
         3 => Just(OutagePolicy::local_share(3)),
         1 => Just(OutagePolicy::allow()),
         1 => Just(OutagePolicy::refuse()),
     ];
-    (policy, [spec(), spec()], vec(step(), 1..60)).prop_map(|(policy, rules, steps)| Script {
-        policy,
-        rules,
-        steps,
-    })
+    (
+        (policy, [spec(), spec()]).prop_map(|(policy, rules)| Setup { policy, rules }),
+        vec(step(), 1..60),
+    )
 }
 
 fn spec() -> impl Strategy<Value = Spec> {

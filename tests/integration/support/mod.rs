@@ -1,4 +1,6 @@
 mod cluster;
+pub(crate) mod command;
+mod controls;
 mod example;
 #[path = "../../../examples/support/greeter.rs"]
 pub(crate) mod greeter;
@@ -20,6 +22,7 @@ use tower_redis_rate_limit::{
 
 pub(crate) use self::{
     cluster::Cluster,
+    controls::{HOUR, controlled, ip, is_banned, on_each_controlled, target},
     example::Example,
     grpc::{channel, greet, greet_each},
     http::{Answer, app, client, get, head, send, serve},

@@ -1,11 +1,9 @@
 //! A running instance of each crate obeys the bans and overrides that the other writes and lifts.
 
-use std::time::{Duration, Instant};
-
 use super::{first, second};
 use crate::{
     server::Redis,
-    values::{API_COUNT, Verdict},
+    values::{API_COUNT, Verdict, wait_for},
 };
 
 const USUAL: Verdict = Verdict::Allowed { limit: API_COUNT };
@@ -22,20 +20,6 @@ const BANS: [Ban; 4] = [
     Ban { target: "203.0.113.0/25", covered: "203.0.113.127", spared: "203.0.113.128" },
     Ban { target: "2001:db8:1::/48", covered: "2001:db8:1:2::9", spared: "2001:db8:2:2::9" },
 ];
-
-/// Waits until `check` gives `expected`. The bound is only there to end a hang.
-async fn wait_for(expected: Verdict, caller: &str, check: impl AsyncFn(&str) -> Verdict) {
-    let started = Instant::now();
-    loop {
-        let verdict = check(caller).await;
-        if verdict == expected {
-            return;
-        }
-        let is_in_time = started.elapsed() < Duration::from_secs(20);
-        assert!(is_in_time, "{caller} is still {verdict:?}, not {expected:?}");
-        tokio::time::sleep(Duration::from_millis(20)).await;
-    }
-}
 
 #[tokio::test]
 async fn bans_and_range_bans_hold_until_either_side_lifts_them() {

@@ -64,7 +64,11 @@ pub(crate) struct Controlled(RateLimiter);
 
 impl Controlled {
     pub(crate) fn connect(redis: &Redis) -> Self {
-        Self(patient().operator_controls(true).connect_lazy(redis.url()).unwrap())
+        Self::at(&redis.url())
+    }
+
+    pub(crate) fn at(url: &str) -> Self {
+        Self(patient().operator_controls(true).connect_lazy(url).unwrap())
     }
 
     pub(crate) async fn check_api(&self, caller: &str) -> Verdict {

@@ -7,6 +7,10 @@
 #![allow(clippy::duplicate_mod)]
 
 mod command;
+mod convergence;
+#[allow(dead_code)]
+#[path = "../../integration/support/proxy.rs"]
+mod proxy;
 mod rules_files;
 #[allow(dead_code)]
 #[path = "../../integration/support/server.rs"]

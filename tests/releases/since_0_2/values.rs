@@ -60,3 +60,21 @@ pub(crate) struct Answer {
 pub(crate) fn time(text: &str) -> SystemTime {
     humantime::parse_rfc3339(text).unwrap()
 }
+
+/// Waits until `check` gives `expected`. The bound is only there to end a hang.
+pub(crate) async fn wait_for(
+    expected: Verdict,
+    caller: &str,
+    check: impl AsyncFn(&str) -> Verdict,
+) {
+    let started = std::time::Instant::now();
+    loop {
+        let verdict = check(caller).await;
+        if verdict == expected {
+            return;
+        }
+        let is_in_time = started.elapsed() < Duration::from_secs(20);
+        assert!(is_in_time, "{caller} is still {verdict:?}, not {expected:?}");
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}

@@ -7,6 +7,7 @@ mod server;
 use std::{collections::BTreeSet, fs, time::Duration};
 
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use metrics_util::MetricKindMask;
 use tower_redis_rate_limit::{
     Check, RateLimiter, RedisRateLimitLayer, Rule, key::Header, operator::Target,
     rule_file::RuleFile,
@@ -17,6 +18,7 @@ use self::server::Redis;
 const ALERTS: &str = include_str!("../docs/alerts.yml");
 const OPERATIONS: &str = include_str!("../docs/operations.md");
 
+const GAUGE_TIMEOUT: Duration = Duration::from_secs(2);
 const RULES: &str = r#"
 [[rule]]
 name = "filed"
@@ -84,12 +86,14 @@ fn rule(name: &str, quota: &str) -> Rule {
 
 #[tokio::test]
 async fn scrape_has_what_the_alerts_need_from_the_start_and_counts_right() -> anyhow::Result<()> {
-    let handle = PrometheusBuilder::new().install_recorder()?;
+    let handle = PrometheusBuilder::new()
+        .idle_timeout(MetricKindMask::GAUGE, Some(GAUGE_TIMEOUT))
+        .install_recorder()?;
     let redis = Redis::start();
     let builder = RateLimiter::builder().timeout(Duration::from_secs(60)).operator_controls(true);
     let limiter = builder.connect(redis.url()).await?;
     let (tight, loose) = (rule("tight", "100/day sliding-log"), rule("loose", "1000/day"));
-    let _layer = RedisRateLimitLayer::new(
+    let layer = RedisRateLimitLayer::new(
         &limiter,
         [&tight, &loose].map(Rule::clone),
         Header::new("x-user")?,
@@ -168,6 +172,13 @@ async fn scrape_has_what_the_alerts_need_from_the_start_and_counts_right() -> an
     scrape.has_requests(101, 51, 40);
     assert!(["alice", "bob", "carol"].iter().all(|caller| !scrape.0.contains(caller)));
 
+    // A request with no key is counted by its rule.
+    let app = axum::Router::new().fallback(async || "hello").layer(layer);
+    let response =
+        tower::ServiceExt::oneshot(app, http::Request::new(axum::body::Body::empty())).await?;
+    assert_eq!(response.status(), 400);
+    Scrape::of(&handle).has("missing_keys_total", &[("rule", "tight"), ("mode", "enforced")], 1);
+
     // A quota for each customer makes no series for each.
     for count in 1..=150 {
         let quota: tower_redis_rate_limit::Quota = format!("{count}/hour").parse()?;
@@ -193,6 +204,13 @@ async fn scrape_has_what_the_alerts_need_from_the_start_and_counts_right() -> an
     })
     .await?;
     Scrape::of(&handle).has("adjustments_dropped_total", &[], 2);
+
+    // The exporter's timeout runs on real time.
+    tokio::time::sleep(GAUGE_TIMEOUT * 5 / 4).await;
+    let scrape = Scrape::of(&handle);
+    scrape.has("breaker_open", &[("node", &redis.url().replace("redis://", ""))], 0);
+    scrape.has("rule_file_ok", &[], 1);
+    scrape.has("adjustments_unsent", &[], 0);
     Ok(())
 }
 

@@ -5,6 +5,7 @@
 //! `PROFILES` is a folder in which the part `instructions` keeps callgrind's files.
 
 mod contenders;
+mod controls;
 mod footprint;
 mod instructions;
 mod latency;
@@ -36,7 +37,7 @@ use crate::{
 };
 
 const CHARTED: [&str; 4] = ["hot", "zipf", "uniform", "flood"];
-const OTHER_PARTS: [&str; 9] = [
+const OTHER_PARTS: [&str; 10] = [
     "instructions",
     "wrk",
     "redis-memory",
@@ -46,6 +47,7 @@ const OTHER_PARTS: [&str; 9] = [
     "overload",
     "repayment",
     "late-replies",
+    "controls",
 ];
 
 fn main() -> Result<()> {
@@ -159,6 +161,9 @@ async fn run(parts: &[&str]) -> Result<()> {
     }
     if is_chosen("overload") {
         save_chart("overload.svg", &report::curves(&overload::flood(4 * duration).await?))?;
+    }
+    if is_chosen("controls") {
+        controls::measure().await?;
     }
     if is_chosen("repayment") {
         overload::repayment().await?;

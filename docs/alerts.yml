@@ -82,6 +82,21 @@ groups:
           description: The last good rules stay in force, but a restart cannot load the file. Run `rate-limit check`.
           runbook: docs/on-call.md
 
+      # Some anonymous requests are normal. A large share means a mistake in the rule's key.
+      - alert: RateLimitKeysMissing
+        expr: |
+          sum by (job, rule, mode) (rate(rate_limit_missing_keys_total[2m])) > 0.1
+          unless
+          sum by (job, rule, mode) (rate(rate_limit_decisions_total[2m]))
+            >= 3 * sum by (job, rule, mode) (rate(rate_limit_missing_keys_total[2m]))
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Many requests to {{ $labels.job }} lack the key of the {{ $labels.mode }} rule {{ $labels.rule }}."
+          description: An enforced rule rejects them. The log names the key. Run `rate-limit pause` if the rule is wrong.
+          runbook: docs/on-call.md
+
       # Banned requests are left out, since someone has already acted on them. The floor of one
       # denial a second keeps a quiet service from firing it.
       - alert: RateLimitManyDenials

@@ -189,6 +189,25 @@ tests:
         alertname: RateLimitRedisErrors
         exp_alerts: []
 
+  - name: a rule whose key most requests lack fires, and a few anonymous requests do not
+    interval: 1m
+    input_series:
+      - series: 'rate_limit_missing_keys_total{job="api", rule="typo", mode="shadow"}'
+        values: 0+600x6
+      - series: 'rate_limit_missing_keys_total{job="api", rule="fine", mode="enforced"}'
+        values: 0+60x6
+      - series: 'rate_limit_decisions_total{job="api", rule="fine", mode="enforced"}'
+        values: 0+600x6
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: RateLimitKeysMissing
+        exp_alerts:
+          - exp_labels: { severity: warning, job: api, rule: typo, mode: shadow }
+            exp_annotations:
+              summary: Many requests to api lack the key of the shadow rule typo.
+              description: An enforced rule rejects them. The log names the key. Run `rate-limit pause` if the rule is wrong.
+              runbook: docs/on-call.md
+
   - name: one dropped adjustment fires for ten minutes
     interval: 1m
     input_series:

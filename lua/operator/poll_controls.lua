@@ -6,8 +6,8 @@
 --
 -- KEYS: controls, index, ends, lifted, the canary.
 -- ARGV: the first position to read; the size of a page; the canary's value, or 0; its lifetime;
---   1 to renew it and look at the sample even if nothing is new; and the sample: a name that
---   must be in `ends` and one that must be in `lifted`, each '' for none.
+--   1 to renew it and look at the sample even if nothing is new; the sample: a name that must be
+--   in `ends` and one that must be in `lifted`, each '' for none; and the canary's next value.
 -- Returns the state, the canary's value, and each record followed by its position.
 
 local INTACT, RECORDS_LOST, INDEXES_LOST = 0, 1, 2
@@ -40,5 +40,5 @@ for place, set in ipairs({ KEYS[3], KEYS[4] }) do
 end
 
 -- A Redis that is full or read-only still gives its controls.
-local written = redis.pcall('SET', canary, string.format('%d', expected + 1), 'PX', ARGV[4])
-return { INTACT, written.err and expected or expected + 1, page }
+local written = redis.pcall('SET', canary, ARGV[8], 'PX', ARGV[4])
+return { INTACT, written.err and expected or ARGV[8] + 0, page }

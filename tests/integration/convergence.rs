@@ -136,3 +136,21 @@ async fn keys_outlive_their_controls_and_are_emptied_bit_by_bit() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn second_restart_from_the_same_snapshot_is_noticed_too() {
+    let (mut redis, clock) = (Redis::start(), clock());
+    let instance = controlled(&clock, &redis.url()).await;
+    let operator = instance.operator();
+    // Each change raises the canary, so the snapshot holds a high one.
+    for _ in 0..100 {
+        operator.ban(target("eve"), HOUR, "").await.unwrap();
+    }
+    redis.exec("SAVE");
+    operator.ban(target("bob"), HOUR, "").await.unwrap();
+    for _ in 0..2 {
+        redis.revive();
+        eventually("the ban", async || operator.controls().await.is_ok_and(|all| all.len() == 2))
+            .await;
+    }
+}

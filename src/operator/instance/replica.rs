@@ -7,7 +7,7 @@ use foldhash::HashMap;
 
 use crate::{
     model::Error,
-    operator::record::Record,
+    operator::{Control, record::Record},
     store::operator_data::{
         MAX_CONTROLS, Merge, Merged, OperatorData, PAGE, Poll, Polled, Purpose, ScoredMembers,
     },
@@ -30,6 +30,7 @@ pub(super) struct Replica {
     /// The first position that has not been read.
     next: u64,
     canary: u64,
+    highest_canary: u64,
     polls: u64,
     /// `None` when it has to be picked anew.
     sample: Option<[Option<String>; 2]>,
@@ -59,6 +60,7 @@ impl Replica {
             unconfirmed,
             next: 0,
             canary: 0,
+            highest_canary: 0,
             polls: 0,
             sample: None,
             restored: 0,
@@ -78,22 +80,30 @@ impl Replica {
         loop {
             let (instance, next, canary) = (self.instance.clone(), self.next, self.canary);
             let sample = std::mem::take(&mut sample);
-            let records =
-                match store.poll(Poll { instance, next, canary, is_thorough, sample }).await? {
-                    Polled::Page { records, canary } => {
-                        (self.canary, is_thorough) = (canary, false);
-                        records
+            self.highest_canary += 1;
+            let poll = Poll {
+                instance,
+                next,
+                canary,
+                next_canary: self.highest_canary,
+                is_thorough,
+                sample,
+            };
+            let records = match store.poll(poll).await? {
+                Polled::Page { records, canary } => {
+                    (self.canary, is_thorough) = (canary, false);
+                    records
+                }
+                loss => {
+                    if matches!(loss, Polled::RecordsLost) {
+                        (self.next, self.canary) = (0, 0);
                     }
-                    loss => {
-                        if matches!(loss, Polled::RecordsLost) {
-                            (self.next, self.canary) = (0, 0);
-                        }
-                        self.doubt_everything();
-                        tell(Event::StoreLostData);
-                        is_thorough = true;
-                        continue;
-                    }
-                };
+                    self.doubt_everything();
+                    tell(Event::StoreLostData);
+                    is_thorough = true;
+                    continue;
+                }
+            };
             let (has_more, changed) = (records.len() == PAGE, self.take_page(records));
             if !changed.is_empty() {
                 tell(Event::Changed(&changed));
@@ -144,14 +154,32 @@ impl Replica {
         }
         // Whoever made this change could not see the one before, and so would forget it too soon.
         let is_kept_too_briefly = record.has_own_stamp && record.kept_until < own.kept_until;
+        // Release 0.2 restores an override without the periods that it was made for.
+        let lacks_periods = record.control == own.control
+            && record.periods.len() < own.periods.len()
+            && !record.has_own_stamp;
         if record.control == own.control && record.periods.is_empty() {
             record.periods = std::mem::take(&mut own.periods);
         }
+        if record.has_own_stamp
+            && record.ends() == 0
+            && record.replaced_ends.is_empty()
+            && own.ends() > 0
+        {
+            let Control { actor, reason, .. } = &record.control;
+            tracing::warn!(
+                change = record.control.lifting(),
+                actor,
+                reason,
+                "a control was lifted while Redis had lost it"
+            );
+        }
         record.succeed(own);
-        record.stamp += u64::from(is_kept_too_briefly);
+        let is_amended = is_kept_too_briefly || lacks_periods;
+        record.stamp += u64::from(is_amended);
         let changed = (record.control != own.control).then(|| record.clone());
         *held = Held { record, position, writes_left: 0 };
-        if is_kept_too_briefly {
+        if is_amended {
             held.doubt(name, &mut self.unconfirmed);
         }
         changed

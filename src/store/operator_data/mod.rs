@@ -109,6 +109,8 @@ pub(crate) struct Poll {
     pub(crate) instance: String,
     pub(crate) next: u64,
     pub(crate) canary: u64,
+    /// Higher than any earlier value, so that no snapshot holds one as high.
+    pub(crate) next_canary: u64,
     pub(crate) is_thorough: bool,
     /// The names of a control that is in force, and of a tombstone.
     pub(crate) sample: [Option<String>; 2],

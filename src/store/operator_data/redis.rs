@@ -232,6 +232,7 @@ impl OperatorData for Redis {
         let mut command = self.controls_script(POLL_CONTROLS, &format!("canary:{}", poll.instance));
         command.arg(poll.next).arg(PAGE).arg(poll.canary).arg(CANARY_LIFETIME_MS);
         command.arg(poll.is_thorough).arg(&poll.sample.map(Option::unwrap_or_default));
+        command.arg(poll.next_canary);
         Box::pin(async move {
             let (state, canary, page): (u8, u64, Vec<(String, f64)>) =
                 self.ask_operator_keys(&command).await?;

@@ -19,8 +19,9 @@ impl<A: KeyExtractor, B: KeyExtractor> KeyExtractor for And<A, B> {
         self.0.key_shape().and(&self.1.key_shape())
     }
 
-    fn fallback_keys(&self, request: &Parts) -> Vec<Key> {
-        [self.0.fallback_keys(request), self.1.fallback_keys(request)].concat()
+    fn present_keys(&self, request: &Parts) -> Vec<Key> {
+        let whole = self.extract(request).into_iter().collect();
+        [whole, self.0.present_keys(request), self.1.present_keys(request)].concat()
     }
 }
 
@@ -40,9 +41,8 @@ impl<A: KeyExtractor, B: KeyExtractor> KeyExtractor for Or<A, B> {
         self.0.key_shape().or(&self.1.key_shape())
     }
 
-    fn fallback_keys(&self, request: &Parts) -> Vec<Key> {
-        let second = self.1.extract(request).into_iter().collect();
-        [self.0.fallback_keys(request), second, self.1.fallback_keys(request)].concat()
+    fn present_keys(&self, request: &Parts) -> Vec<Key> {
+        [self.0.present_keys(request), self.1.present_keys(request)].concat()
     }
 }
 
@@ -59,7 +59,8 @@ impl<A: KeyExtractor, B: KeyExtractor> KeyExtractor for Within<A, B> {
         self.0.key_shape().and(&self.1.key_shape())
     }
 
-    fn fallback_keys(&self, request: &Parts) -> Vec<Key> {
-        [self.0.fallback_keys(request), self.1.fallback_keys(request)].concat()
+    fn present_keys(&self, request: &Parts) -> Vec<Key> {
+        let whole = self.extract(request).into_iter().collect();
+        [whole, self.0.present_keys(request), self.1.present_keys(request)].concat()
     }
 }

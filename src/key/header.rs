@@ -1,3 +1,5 @@
+use std::fmt;
+
 use http::{HeaderName, header::AUTHORIZATION, request::Parts};
 
 use super::KeyExtractor;
@@ -46,6 +48,10 @@ impl KeyExtractor for Header {
     fn key_shape(&self) -> KeyShape {
         KeyShape::new(format!("header:{}", self.0))
     }
+
+    fn present_keys(&self, request: &Parts) -> Vec<Key> {
+        values(request, &self.0).map(|value| self.key_of(value)).collect()
+    }
 }
 
 /// Keys by the token in `Authorization: Bearer …`, hashed. As with [`Header`], it does not check
@@ -62,33 +68,46 @@ impl BearerToken {
 
 impl KeyExtractor for BearerToken {
     fn extract(&self, request: &Parts) -> Result<Key, Rejection> {
-        let value = value(request, &AUTHORIZATION)?;
-        match value.iter().position(u8::is_ascii_whitespace).map(|at| value.split_at(at)) {
-            Some((scheme, token)) if scheme.eq_ignore_ascii_case(b"bearer") => {
-                Ok(self.key_of(token.trim_ascii()))
-            }
-            _ => Err(Rejection::missing_key("the authorization header has no bearer token")),
-        }
+        let missing = || Rejection::missing_key("the authorization header has no bearer token");
+        token(value(request, &AUTHORIZATION)?).map(|token| self.key_of(token)).ok_or_else(missing)
     }
 
     fn key_shape(&self) -> KeyShape {
         KeyShape::new("bearer")
     }
+
+    fn present_keys(&self, request: &Parts) -> Vec<Key> {
+        values(request, &AUTHORIZATION).filter_map(token).map(|token| self.key_of(token)).collect()
+    }
+}
+
+fn token(authorization: &[u8]) -> Option<&[u8]> {
+    let (scheme, token) =
+        authorization.split_at(authorization.iter().position(u8::is_ascii_whitespace)?);
+    scheme.eq_ignore_ascii_case(b"bearer").then(|| token.trim_ascii())
+}
+
+fn values<'a>(request: &'a Parts, name: &HeaderName) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+    request.headers.get_all(name).into_iter().map(|value| value.as_bytes().trim_ascii())
+}
+
+fn value<'a>(request: &'a Parts, name: &HeaderName) -> Result<&'a [u8], Rejection> {
+    only_value(values(request, name), format_args!("the {name} header"))
 }
 
 /// Two different values are refused, or a client could authenticate by one and be counted by the
 /// other.
-fn value<'a>(request: &'a Parts, name: &HeaderName) -> Result<&'a [u8], Rejection> {
-    let mut values =
-        request.headers.get_all(name).into_iter().map(|value| value.as_bytes().trim_ascii());
-    let first = values.next().unwrap_or_default();
-    if values.any(|other| other != first) {
-        return Err(Rejection::ambiguous(format!("the {name} header is given more than once")));
+pub(super) fn only_value<T: AsRef<[u8]> + PartialEq>(
+    mut values: impl Iterator<Item = T>,
+    what: impl fmt::Display,
+) -> Result<T, Rejection> {
+    let first = values.next();
+    if values.any(|other| Some(other) != first) {
+        return Err(Rejection::ambiguous(format!("{what} is given more than once")));
     }
-    if first.is_empty() {
-        return Err(Rejection::missing_key(format!("the {name} header is missing")));
-    }
-    Ok(first)
+    first
+        .filter(|first| !first.as_ref().is_empty())
+        .ok_or_else(|| Rejection::missing_key(format!("{what} is missing")))
 }
 
 pub(super) fn parse_name(name: &str) -> Result<HeaderName, Error> {

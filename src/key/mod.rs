@@ -82,10 +82,11 @@ pub trait KeyExtractor: Send + Sync + 'static {
         KeyShape::custom()
     }
 
-    /// The keys that it would have fallen back to, since a ban covers those too. Not part of the API.
+    /// Every key that the request has, even as a part or a fallback, since a ban covers those too.
+    /// Not part of the API.
     #[doc(hidden)]
-    fn fallback_keys(&self, _request: &Parts) -> Vec<Key> {
-        Vec::new()
+    fn present_keys(&self, request: &Parts) -> Vec<Key> {
+        self.extract(request).into_iter().collect()
     }
 
     /// Keys by this and `other` together.

@@ -125,7 +125,13 @@ impl Decider {
         let action = if decided.into_iter().any(Outcome::denies) { Action::Peek } else { action };
         let undecided: PendingDecision = undecided.into_iter().cloned().collect();
 
-        let source = self.outage_source;
+        // A rule that an operator has paused denies nobody, in an outage either.
+        let is_relieved =
+            undecided.len() > 0 && undecided.checks().all(|it| it.rule.relief().is_some());
+        let source = match self.outage_source {
+            Source::OutageRefuse if is_relieved => Source::OutageAllow,
+            source => source,
+        };
         let local = match &self.ledger {
             Some(ledger) if source == Source::OutageLocal => ledger.decide(action, &undecided),
             _ => {
@@ -144,16 +150,21 @@ impl Decider {
             }
         }
         for answer in late {
-            tasks::spawn(self.clone().reconcile(answer, pending.clone()));
+            tasks::spawn(self.clone().reconcile(answer, pending.clone(), source));
         }
         pending.decide(source, Some(error))
     }
 
     /// Redis may still answer a charge that has timed out. Its count is then brought in line with what
     /// the outage policy has `decided`.
-    async fn reconcile(self: Arc<Self>, late: QueuedAnswer, decided: PendingDecision) {
-        let is_admitted = self.outage_source != Source::OutageRefuse
-            && !decided.outcomes().iter().any(Outcome::denies);
+    async fn reconcile(
+        self: Arc<Self>,
+        late: QueuedAnswer,
+        decided: PendingDecision,
+        source: Source,
+    ) {
+        let is_admitted =
+            source != Source::OutageRefuse && !decided.outcomes().iter().any(Outcome::denies);
         let answered = late.await.0.unwrap_or_else(|failure| failure.pending);
         for in_redis in answered.outcomes().iter().filter(|it| it.progress != Progress::MayHaveRun)
         {

@@ -51,13 +51,15 @@ pub(super) struct Checks {
 struct Group {
     /// `None` for the checks of a policy or a chooser.
     fixed: Option<(Rules, Arc<dyn KeyExtractor>)>,
+    has_fallback: bool,
     cost: Option<OfRequest<u64>>,
     missing_keys: Arc<MissingKeys>,
 }
 
 impl Group {
     fn new(fixed: Option<(Rules, Arc<dyn KeyExtractor>)>) -> Self {
-        Self { fixed, cost: None, missing_keys: Arc::default() }
+        let has_fallback = fixed.as_ref().is_some_and(|(_, key)| key.key_shape().has_fallback());
+        Self { fixed, has_fallback, cost: None, missing_keys: Arc::default() }
     }
 }
 
@@ -121,9 +123,11 @@ impl Checks {
         for group in &self.groups {
             let first = if group.fixed.is_some() { pending.len() } else { 0 };
             if let Some((rules, extractor)) = &group.fixed {
-                let banned =
-                    controls.and_then(|it| it.first_banned(&|| extractor.fallback_keys(request)));
-                match banned.map_or_else(|| extractor.extract(request), Ok) {
+                let key = extractor.extract(request);
+                let controls_of_bans = controls.filter(|_| group.has_fallback || key.is_err());
+                let banned = controls_of_bans
+                    .and_then(|it| it.first_banned(&|| extractor.present_keys(request)));
+                match banned.map_or(key, Ok) {
                     Ok(key) => rules.iter().for_each(|rule| pending.push(Check::new(rule, &key))),
                     Err(rejection) => group.missing_keys.report(rules, rejection, controls)?,
                 }

@@ -29,6 +29,11 @@ impl KeyShape {
         Self::new(format!("{self} or {other}"))
     }
 
+    /// Whether a request can have more than one of its keys.
+    pub(crate) fn has_fallback(&self) -> bool {
+        self.0.contains(" or ")
+    }
+
     /// For each key that a request can have, the words of its parts.
     pub(crate) fn choices(&self) -> impl Iterator<Item = Vec<&str>> {
         self.0.split(" or ").map(|choice| choice.split(" + ").collect())

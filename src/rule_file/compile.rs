@@ -195,7 +195,7 @@ impl Compiler<'_> {
             CompositeKey::parse(text, address, self.application)
         })?;
         let shape = keys::shape(&keys);
-        let has_fallback = shape.choices().count() > 1;
+        let has_fallback = shape.has_fallback();
         let stand_in = default_rule.clone().unwrap_or_else(|| {
             let rule =
                 Rule::new(written.name.get_ref().trim(), Quota::per_second(u32::MAX)).hidden();

@@ -96,15 +96,11 @@ pub(super) fn all_present(
     request: &Parts,
     matched: &Pattern,
 ) -> Vec<Key> {
-    let fallbacks = choices.iter().flat_map(|choice| &choice.0).flat_map(|part| match part {
-        Part::Extractor(extractor) => extractor.fallback_keys(request),
+    let parts = choices.iter().flat_map(|choice| &choice.0).flat_map(|part| match part {
+        Part::Extractor(extractor) => extractor.present_keys(request),
         Part::Route => Vec::new(),
     });
-    choices
-        .iter()
-        .filter_map(|choice| choice.extract(request, matched).ok())
-        .chain(fallbacks)
-        .collect()
+    choices.iter().filter_map(|choice| choice.extract(request, matched).ok()).chain(parts).collect()
 }
 
 pub(super) fn shape(choices: &[CompositeKey]) -> KeyShape {

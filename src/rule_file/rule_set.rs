@@ -194,15 +194,16 @@ impl CompiledRule {
         controls: Option<&dyn Controls>,
     ) -> Result<Option<Check>, Rejection> {
         let (pattern, rule) = (&self.paths[found.path], self.rule_for(request, application));
-        // Neither another key nor an unlimited plan is a way around a ban. The check spends nothing,
+        let key = rule.map(|_| first_present(&self.keys, request, pattern));
+        // No other key, missing key or unlimited plan is a way around a ban. The check spends nothing,
         // in case the ban is lifted before it is decided.
-        let may_dodge = rule.is_none() || self.has_fallback;
+        let may_dodge = self.has_fallback || !matches!(key, Some(Ok(_)));
         let controls_of_bans = controls.filter(|_| may_dodge && !self.stand_in.is_shadow());
         let all_keys = || all_present(&self.keys, request, pattern);
         if let Some(banned) = controls_of_bans.and_then(|it| it.first_banned(&all_keys)) {
             return Ok(Some(Check::new(rule.unwrap_or(&self.stand_in), banned).with_cost(0)));
         }
-        let key = || first_present(&self.keys, request, pattern);
+        let key = || key.unwrap_or_else(|| first_present(&self.keys, request, pattern));
         let check = match (rule, self.default_rule.as_ref().zip(controls)) {
             (Some(rule), _) => match key() {
                 Ok(key) => Check::new(rule, key),

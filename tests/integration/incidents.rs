@@ -1,7 +1,7 @@
 //! Pauses, exemptions, overrides, lockouts and bans, where they meet keys, plans and waiting.
 
 use tower_redis_rate_limit::{
-    Check, Denial, Key, RedisRateLimitLayer, Rule,
+    Check, Denial, Key, OutagePolicy, RedisRateLimitLayer, Rule,
     key::{BearerToken, Global, Header, KeyExtractor, PeerIp, Route},
     rule_file::RuleFile,
 };
@@ -220,4 +220,36 @@ async fn caller_is_found_as_a_part_of_keys_and_unlock_leaves_other_rules_alone()
         assert_eq!(logged, format!("{} had used 3 of 9 under monthly", on_route(CLIENT)));
     })
     .await;
+}
+
+#[tokio::test]
+async fn ban_holds_under_a_pause_when_a_part_of_the_key_is_missing_or_given_twice() {
+    let limiter = controlled(&clock(), "memory://").await;
+    let text = "[[rule]]\nname = 'api'\nkey = 'bearer + header:tenant'\nquota = '9/day'";
+    let key = BearerToken.and(Header::new("tenant").unwrap());
+    let in_code = RedisRateLimitLayer::new(&limiter, rule("9/day"), key);
+    let apps = [in_code, RuleFile::builder().parse(text).unwrap().layer(&limiter)].map(app);
+    limiter.operator().pause("api", HOUR, "").await.unwrap();
+    limiter.operator().ban(BearerToken.key_of("eve"), HOUR, "").await.unwrap();
+    for app in &apps {
+        for (token, status) in [("Bearer eve", 403), ("Bearer bob", 200)] {
+            let alone = || get("/").header("authorization", token);
+            assert_eq!(send(app, alone()).await.status, status);
+            let twice = alone().header("authorization", "Bearer other").header("tenant", "a");
+            assert_eq!(send(app, twice).await.status, status);
+        }
+    }
+}
+
+#[tokio::test]
+async fn paused_rule_refuses_nobody_in_an_outage() {
+    let redis = Redis::start();
+    let builder = on(&clock()).operator_controls(true).on_outage(OutagePolicy::refuse());
+    let instance = Instance::new(&redis, builder).await;
+    let (limiter, paused) = (&instance.limiter, rule("1/day"));
+    assert_eq!(passing(limiter, &paused, "alice", 1).await, 1);
+    limiter.operator().pause("api", HOUR, "").await.unwrap();
+    instance.lose_redis().await;
+    assert!(limiter.check(&paused, "alice").await.unwrap().is_allowed());
+    assert!(!limiter.check(named("other", "1/day"), "alice").await.unwrap().is_allowed());
 }

@@ -292,7 +292,8 @@ impl Operator {
         reason: &str,
     ) -> Result<bool, Error> {
         log::check_texts(&self.actor, reason)?;
-        let periods = if span_ms.is_some() { self.periods_for(&effect).await? } else { Vec::new() };
+        let periods =
+            if span_ms.is_some() { self.periods_for(&target, &effect).await? } else { Vec::new() };
         let now = self.store().now().await?;
         let (actor, until) = (self.actor.clone(), time_at(span_ms.map_or(0, |span| now + span)));
         let control = Control { target, effect, until, actor, reason: reason.to_owned() };
@@ -320,7 +321,7 @@ impl Operator {
     }
 
     /// Makes sure that the effect suits its rule. For an override, gives the periods that it is for.
-    async fn periods_for(&self, effect: &Effect) -> Result<Vec<u64>, Error> {
+    async fn periods_for(&self, target: &Target, effect: &Effect) -> Result<Vec<u64>, Error> {
         let (name, count) = match effect {
             Effect::Ban | Effect::Exemption { rule: None } => return Ok(Vec::new()),
             Effect::Pause { rule } | Effect::Exemption { rule: Some(rule) } => (rule, None),
@@ -328,8 +329,16 @@ impl Operator {
                 (rule, Some(*count))
             }
         };
-        let (rules, mut periods) = (self.catalog(Some(name)).await?.0.rules(), Vec::new());
-        let Some(count) = count else { return Ok(periods) };
+        let ((catalog, now), mut periods) = (self.catalog(Some(name)).await?, Vec::new());
+        let (Some(count), Some(key)) = (count, target.key()) else { return Ok(periods) };
+        // That is the caller's own plan if it is known, and otherwise every plan.
+        let located = lookup::of_caller(self.store(), &catalog, &key, now).await?;
+        let is_own = |it: &&Located| it.check.key == key && it.is_noted;
+        let mut rules: Vec<Rule> =
+            located.iter().filter(is_own).map(|it| it.check.rule.clone()).collect();
+        if rules.is_empty() {
+            rules = catalog.rules();
+        }
         for rule in rules {
             let own = if matches!(effect, Effect::Extra { .. }) { rule.quota().count() } else { 0 };
             rule.overridden(own.saturating_add(count).min(count.max(Quota::MAX_COUNT)))?;

@@ -19,6 +19,8 @@ pub(super) struct Located {
     pub(super) check: Check,
     /// No instance has noted the caller's plan or anchor.
     pub(super) is_guess: bool,
+    /// An instance has noted that the caller uses this counter.
+    pub(super) is_noted: bool,
 }
 
 /// The counters of `key` under every rule, and those of the keys that it is known to be a part of.
@@ -99,8 +101,9 @@ async fn locate(
     let Some(first) = rules.first() else { return Ok(Vec::new()) };
     let note = store.read(&published::note_set(first, key), 0, 1).await?.pop();
     let note = note.and_then(|(text, _)| CallerNote::read(&text));
+    let is_noted = note.is_some();
     let anchored = entries.iter().map(|entry| entry.listed.is_anchored);
-    let is_guess = note.is_none() && anchored.clone().any(|it| it == Some(true));
+    let is_guess = !is_noted && anchored.clone().any(|it| it == Some(true));
     let anchor = note
         .as_ref()
         .and_then(|it| it.anchor)
@@ -116,6 +119,7 @@ async fn locate(
         }
     }
     let is_guess = is_guess || rules.len() > 1;
-    let located = |rule| Located { check: Check { anchor, ..Check::new(rule, key) }, is_guess };
+    let located =
+        |rule| Located { check: Check { anchor, ..Check::new(rule, key) }, is_guess, is_noted };
     Ok(rules.into_iter().map(located).collect())
 }

@@ -61,25 +61,35 @@ pub(super) fn relation(shape: &KeyShape, target: &Target) -> Relation {
         let closest = words.iter().map(|word| relation_to_word(word, target)).max();
         match (&target.0, closest.unwrap_or(Relation::Unrelated)) {
             (_, closest) if words.len() == 1 => closest,
-            (Kind::Caller(key), _) if key.is_composite() => {
-                let fits = |part: &str| {
-                    let part = part
-                        .parse::<Key>()
-                        .ok()
-                        .filter(|part| !part.is_composite())
-                        .map(Target::from);
-                    part.is_none_or(|part| {
-                        words
-                            .iter()
-                            .any(|word| relation_to_word(word, &part) != Relation::Unrelated)
-                    })
-                };
-                if key.any_part(|part| !fits(part)) { Relation::Unrelated } else { Relation::Key }
-            }
+            (Kind::Caller(key), _) if key.is_composite() => relation_of_parts(&words, key),
             (_, closest) => closest.min(Relation::Part),
         }
     };
     shape.choices().map(of_choice).max().unwrap_or(Relation::Unrelated)
+}
+
+/// What a key of several parts is to keys that are made of `words`.
+fn relation_of_parts(words: &[&str], key: &Key) -> Relation {
+    let mut parts: Vec<Target> = Vec::new();
+    key.any_part(|part| {
+        parts.extend(part.parse::<Key>().ok().filter(|it| !it.is_composite()).map(Target::from));
+        false
+    });
+    let fits = |word: &str, part: &Target| relation_to_word(word, part) != Relation::Unrelated;
+    if !parts.iter().all(|part| words.iter().any(|word| fits(word, part))) {
+        return Relation::Unrelated;
+    }
+    // Hashing, a partition or a key of the application's can each hide the order of the parts.
+    let spelling = key.to_string();
+    if spelling.contains("p#") || spelling.contains('>') || words.contains(&KeyShape::CUSTOM) {
+        return Relation::Key;
+    }
+    let is_in_order = |run: &[&str]| run.iter().zip(&parts).all(|(word, part)| fits(word, part));
+    match words.windows(parts.len().max(1)).any(is_in_order) {
+        true if parts.len() == words.len() => Relation::Key,
+        true => Relation::Part,
+        false => Relation::Unrelated,
+    }
 }
 
 /// The keys of `shape` that stand for a network around `target`, such as its /48.

@@ -253,3 +253,20 @@ async fn paused_rule_refuses_nobody_in_an_outage() {
     assert!(limiter.check(&paused, "alice").await.unwrap().is_allowed());
     assert!(!limiter.check(named("other", "1/day"), "alice").await.unwrap().is_allowed());
 }
+
+#[tokio::test]
+async fn override_is_for_the_period_of_the_callers_own_plan() {
+    let limiter = controlled(&clock(), "memory://").await;
+    let text = "[[rule]]\nname = 'a'\nkey = 'ip'\nquota = { free = '9/day', pro = '2/second' }\ndefault_plan = 'free'";
+    let plan_of = |request: &http::request::Parts| Some(request.uri.path()[1..].to_owned());
+    let app = app(RuleFile::builder()
+        .plans(["free", "pro"], plan_of)
+        .parse(text)
+        .unwrap()
+        .layer(&limiter));
+    send(&app, get("/free")).await;
+    limiter.operator().set_override(ip(CLIENT), "a", 5_000, HOUR, "").await.unwrap();
+    for (plan, policy) in [("/free", r#""a";q=5000;w=86400"#), ("/pro", r#""a";q=2;w=1"#)] {
+        assert_eq!(send(&app, get(plan)).await.header("ratelimit-policy"), policy);
+    }
+}

@@ -47,6 +47,12 @@ async fn change_that_no_rule_would_notice_is_refused_with_the_right_form_and_sto
     says(&redis, "unlock k-1", 1, "--header x-api-key");
     says(&redis, "ban 2001:db8:1::5/128 --for 1h", 1, "IPv6 counts by /64");
     says(&redis, "override 198.51.100.7 --rule login --count 9 --for 1h", 1, "one whole key");
+    says(
+        &redis,
+        "override (r:/a,ip:198.51.100.7) --rule login --count 9 --for 1h",
+        1,
+        "ip + route",
+    );
     says(&redis, "pause logn --for 1h", 1, "login");
     assert_eq!(run(&redis.url(), "ban - --header x-api-kee --for 1h", "k-1").0, 1);
     assert_eq!(

@@ -44,12 +44,10 @@ pub(crate) async fn ban(
         confirm(why, &format!("This bans every address from {first} to {last}."))?;
     }
     let has_replaced = operator.ban(target.clone(), span, &why.reason).await?;
-    Ok(set(
-        &target,
-        format!("Banned {target} for {}.", report::span(span)),
-        &affected,
-        has_replaced,
-    ))
+    let line = format!("Banned {target} for {}.", report::span(span));
+    let mut report = set(&target, line, &affected, has_replaced);
+    report.warn(affected.older_instances_with_a_fallback());
+    Ok(report)
 }
 
 pub(crate) async fn unban(operator: &Operator, Change { who, why }: &Change) -> Result<Report> {
@@ -59,7 +57,9 @@ pub(crate) async fn unban(operator: &Operator, Change { who, why }: &Change) -> 
     let line = match (was_banned, others.is_empty()) {
         (true, true) => format!("Unbanned {target}."),
         (true, false) => format!("Lifted the ban on {target}, but it is still banned by:"),
-        (false, true) => format!("No ban is for {target}; `controls` lists them."),
+        (false, true) => format!(
+            "No ban is for {target}; `controls` lists them. One that Redis has just lost stays lifted."
+        ),
         (false, false) => format!("No ban is for exactly {target}. It is banned by:"),
     };
     Ok(lifted(&target, was_banned, line, &others))

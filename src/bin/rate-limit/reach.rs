@@ -114,6 +114,18 @@ impl Affected<'_> {
         ))
     }
 
+    /// Release 0.2 looks for a ban only on the first key that a request has.
+    pub(crate) fn older_instances_with_a_fallback(&self) -> Option<String> {
+        let has_fallback =
+            |reach: &Reach| reach.keyed_by.split(" or ").filter(|it| *it != "custom").count() > 1;
+        let rules = names(
+            self.reaches.iter().copied().filter(|it| it.has_older_instance && has_fallback(it)),
+        )?;
+        Some(format!(
+            "Warning: an instance with {rules} runs release 0.2, which bans by a request's first key only."
+        ))
+    }
+
     pub(crate) fn rules(&self) -> Vec<&str> {
         self.reaches.iter().map(|reach| reach.rule.as_str()).collect()
     }

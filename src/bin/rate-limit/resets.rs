@@ -28,21 +28,14 @@ pub(crate) async fn reset(
     let key = who.key()?;
     let reaches = Reaches::of(operator, who, &key.clone().into(), rule).await?;
     // A key that cannot be read is reset all the same.
-    let look = async || operator.show(&key, rule).await.unwrap_or_default();
+    let look = async || operator.show(&key, rule).await.ok();
     let mut before = look().await;
-    let is_found = before.iter().any(is_in_use);
+    let is_found = before.iter().flatten().any(is_in_use);
     reaches.affected(|it| it.relation != Relation::Unrelated, why.force || is_found)?;
-
-    let long =
-        before.iter().filter(|it| rule.is_none() && it.used > 0 && it.rule.quota().period() > DAY);
-    let long: Vec<String> = long
-        .map(|it| format!("{} used under {} ({})", it.used, it.rule.name(), it.rule.quota()))
-        .collect();
-    if !long.is_empty()
-        && confirm(why, &format!("This also erases {}; --rule would spare that.", long.join(", ")))?
-    {
+    if rule.is_none() && confirm_erasing(before.as_deref(), why)? {
         before = look().await;
     }
+    let mut before = before.unwrap_or_default();
 
     let was_in_use = operator.reset(&key, rule, &why.reason).await?;
     let line = if was_in_use {
@@ -65,6 +58,11 @@ pub(crate) async fn unlock(
 ) -> Result<Report> {
     let key = who.key()?;
     let reaches = Reaches::of(operator, who, &key.clone().into(), rule).await?;
+    if rule.is_none() {
+        let mut standings = operator.show(&key, None).await?;
+        standings.retain(|it| it.denial == Some(Denial::LockedOut));
+        confirm_erasing(Some(&standings), why)?;
+    }
     let unlocked = operator.unlock(&key, rule, &why.reason).await?;
     reaches.affected(|it| it.relation != Relation::Unrelated, why.force || !unlocked.is_empty())?;
     let line = if unlocked.is_empty() {
@@ -94,6 +92,22 @@ pub(crate) async fn lockouts(operator: &Operator, rule: Option<&str>) -> Result<
         Report::new(lockouts.iter().map(standing_json).collect(), standing_table(&lockouts, true));
     report.lines.extend(may_be_more_lockouts(&lockouts));
     Ok(report.or_say("Nobody is known to be locked out."))
+}
+
+/// Asks if a quota longer than a day is in use, or if the usage is unknown. Returns whether it asked.
+fn confirm_erasing(standings: Option<&[Standing]>, why: &Why) -> Result<bool> {
+    let Some(standings) = standings else {
+        return confirm(why, "The usage cannot be read, and this erases it under every rule.");
+    };
+    let long = standings.iter().filter(|it| it.used > 0 && it.rule.quota().period() > DAY);
+    let long: Vec<String> = long
+        .map(|it| format!("{} used under {} ({})", it.used, it.rule.name(), it.rule.quota()))
+        .collect();
+    Ok(!long.is_empty()
+        && confirm(
+            why,
+            &format!("This also erases {}; --rule would spare that.", long.join(", ")),
+        )?)
 }
 
 fn may_be_more_lockouts(found: &[Standing]) -> Option<String> {

@@ -199,7 +199,10 @@ impl Publisher {
     fn note(&mut self, check: &Check, now: u64) -> Option<Write> {
         let rule = check.rule.original();
         let known = || self.sets().flat_map(|set| set.on_counter_of(rule));
-        if known().all(|listed| listed.rule == *rule && listed.is_anchored != Some(true)) {
+        let is_told = |listed: &ListedRule| {
+            listed.rule == *rule && listed.is_anchored != Some(true) && listed.plan.is_none()
+        };
+        if known().all(is_told) {
             return None;
         }
         let plan =

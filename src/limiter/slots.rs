@@ -10,7 +10,7 @@ use super::decider::{Decider, first_error};
 use crate::{
     model::{CountedIn, Decision, Error, ErrorKind, Outcome, PendingDecision, Receipt, SlotGuard},
     store::{Action, Failure},
-    tasks,
+    tasks, telemetry,
 };
 
 /// A slot survives the loss of all but one of the renewals in its period.
@@ -61,6 +61,7 @@ async fn charge_and_hold(decider: Arc<Decider>, pending: PendingDecision) -> Dec
     let taken = decision.outcomes().iter().filter(|outcome| outcome.check.takes_slot());
     let held: Vec<_> = taken.filter_map(|slot| Some((slot.undecided(), slot.receipt?))).collect();
     if let Some(period) = held.iter().map(|(slot, _)| slot.check.rule.quota().period()).min() {
+        held.iter().for_each(|(slot, _)| telemetry::slots_changed(&slot.check.rule, 1));
         let (held, pause) = (Arc::new(Mutex::new(held)), period / RENEWALS_PER_PERIOD);
         let first_us = decider.clock.after(pause);
         let renewer = tasks::spawn(renew(decider.clone(), held.clone(), first_us, pause));
@@ -102,7 +103,10 @@ impl SlotGuard for HeldSlots {
     fn release(&self) -> BoxFuture<'static, Result<(), Error>> {
         self.renewer.iter().for_each(JoinHandle::abort);
         let held = std::mem::take(&mut *self.held.lock());
-        let free = |(slot, receipt)| self.decider.adjust(Action::Refund(receipt), slot);
+        let free = |(slot, receipt): (Outcome, Receipt)| {
+            telemetry::slots_changed(&slot.check.rule, -1);
+            self.decider.give_back(slot, receipt)
+        };
         first_error(held.into_iter().map(free).collect())
     }
 }

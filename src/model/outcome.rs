@@ -184,6 +184,11 @@ impl Outcome {
         Some(receipt)
     }
 
+    /// The units that the check was charged, if it was. A slot is not a unit.
+    pub(crate) fn spent(&self) -> Option<u64> {
+        (self.receipt.is_some() && !self.check.takes_slot()).then_some(self.check.cost)
+    }
+
     pub(crate) fn is_enforced(&self) -> bool {
         !self.check.rule.is_shadow()
     }

@@ -42,6 +42,8 @@ pub(super) enum RequestOutcome {
 enum Series {
     Decisions(u64, Verdict, Source, Option<Relief>),
     Refunds(u64),
+    Units(u64),
+    UnitsRefunded(u64),
     Requests(RequestOutcome),
     Bans,
 }
@@ -100,16 +102,25 @@ pub(super) fn count_request(request_outcome: RequestOutcome, now: Instant) {
     }
 }
 
-pub(super) fn count_refund(rule: &Rule, now: Instant) {
+pub(super) fn count_units(rule: &Rule, amount: u64, now: Instant) {
+    add(Series::Units(rule.counter_hash()), amount, now, || units(rule));
+}
+
+pub(super) fn count_refund(rule: &Rule, amount: u64, now: Instant) {
     increment(Series::Refunds(rule.counter_hash()), now, || refunds(rule));
+    add(Series::UnitsRefunded(rule.counter_hash()), amount, now, || units_refunded(rule));
 }
 
 fn increment(id: Series, now: Instant, look_up: impl FnOnce() -> Counter) {
+    add(id, 1, now, look_up);
+}
+
+fn add(id: Series, amount: u64, now: Instant, look_up: impl FnOnce() -> Counter) {
     let count_in = |handles: &mut HashMap<_, Handle<_>>| {
         if handles.len() >= MAX_HANDLES {
             handles.clear();
         }
-        handles.entry(id).or_insert_with(|| Handle::new(now)).get(now, look_up).increment(1);
+        handles.entry(id).or_insert_with(|| Handle::new(now)).get(now, look_up).increment(amount);
     };
     // Fails only while the thread ends, or if the recorder itself makes a decision.
     let _ = HANDLES.try_with(|handles| handles.try_borrow_mut().map(|mut it| count_in(&mut it)));
@@ -130,6 +141,14 @@ pub(super) fn bans() -> Counter {
 
 pub(super) fn refunds(rule: &Rule) -> Counter {
     counter!("rate_limit_refunds_total", "rule" => label(rule))
+}
+
+pub(super) fn units(rule: &Rule) -> Counter {
+    counter!("rate_limit_units_total", "rule" => label(rule))
+}
+
+pub(super) fn units_refunded(rule: &Rule) -> Counter {
+    counter!("rate_limit_units_refunded_total", "rule" => label(rule))
 }
 
 pub(super) fn series(rule: &Rule, verdict: Verdict, source: Source) -> Counter {

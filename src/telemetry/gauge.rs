@@ -52,6 +52,7 @@ pub(super) fn keep_fresh() {
         loop {
             tokio::time::sleep(REFRESH_PAUSE).await;
             super::report_unsent();
+            super::in_progress::report();
             FLAGS.lock().retain(|flag| flag.strong_count() > 0);
             let mut flags: Vec<Arc<State>> =
                 FLAGS.lock().iter().filter_map(Weak::upgrade).collect();

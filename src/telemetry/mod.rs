@@ -4,6 +4,8 @@
 mod decisions;
 #[cfg(feature = "metrics")]
 mod gauge;
+#[cfg(feature = "metrics")]
+mod in_progress;
 
 use std::time::{Duration, Instant};
 
@@ -40,8 +42,12 @@ mod recorder {
     };
 
     use super::decisions::{self, RequestOutcome, Verdict, count};
-    pub(crate) use super::{decisions::answered, gauge::Flag};
-    use crate::model::{Decision, Error, ErrorKind, PendingDecision, Rule, Source};
+    pub(crate) use super::{
+        decisions::answered,
+        gauge::Flag,
+        in_progress::{Waiting, slots_changed},
+    };
+    use crate::model::{Algorithm, Decision, Error, ErrorKind, PendingDecision, Rule, Source};
 
     /// Describes every metric, and makes the series whose labels are fixed. Prometheus sees no
     /// increase in a series' first sample, so one that began at 1 would hide its first event.
@@ -66,11 +72,12 @@ mod recorder {
         dropped(0);
         report_unsent();
         super::gauge::keep_fresh();
-        let _ = decisions::batch_histograms();
+        super::in_progress::report();
+        let _ = (decisions::batch_histograms(), super::in_progress::wait_seconds());
     }
 
-    /// An exporter may add a unit to a name that lacks it. It never adds `Count`, and the one
-    /// metric in seconds ends with the word, so no name changes.
+    /// An exporter may add a unit to a name that lacks it. It never adds `Count`, and the
+    /// metrics in seconds end with the word, so no name changes.
     fn describe() {
         describe_counter!(
             "rate_limit_requests_total",
@@ -83,6 +90,22 @@ mod recorder {
             "Outcomes of each rule, and whether the store or an outage policy gave them."
         );
         describe_counter!("rate_limit_refunds_total", Unit::Count, "Charges refunded, by rule.");
+        describe_counter!("rate_limit_units_total", Unit::Count, "Units of cost charged, by rule.");
+        describe_counter!(
+            "rate_limit_units_refunded_total",
+            Unit::Count,
+            "Units of cost given back, by rule."
+        );
+        describe_gauge!("rate_limit_waiting", "Callers that are waiting for their turn.");
+        describe_histogram!(
+            "rate_limit_wait_seconds",
+            Unit::Seconds,
+            "How long a caller waited, until it passed, gave up or left."
+        );
+        describe_gauge!(
+            "rate_limit_slots_held",
+            "Concurrency slots that this process holds, by rule."
+        );
         describe_counter!(
             "rate_limit_missing_keys_total",
             Unit::Count,
@@ -133,6 +156,12 @@ mod recorder {
             decisions::series(rule, verdict, Source::Store).increment(0);
         }
         decisions::refunds(rule).increment(0);
+        if rule.quota().algorithm() == Algorithm::Concurrency {
+            slots_changed(rule, 0);
+        } else {
+            decisions::units(rule).increment(0);
+            decisions::units_refunded(rule).increment(0);
+        }
         decisions::missing_keys(Some(rule)).increment(0);
     }
 
@@ -140,8 +169,12 @@ mod recorder {
         decisions::missing_keys(rule).increment(1);
     }
 
-    pub(crate) fn refunded(rule: &Rule) {
-        decisions::count_refund(rule, Instant::now());
+    pub(crate) fn spent(rule: &Rule, units: u64) {
+        decisions::count_units(rule, units, Instant::now());
+    }
+
+    pub(crate) fn refunded(rule: &Rule, units: u64) {
+        decisions::count_refund(rule, units, Instant::now());
     }
 
     pub(crate) fn decided(decision: &Decision) {
@@ -159,6 +192,9 @@ mod recorder {
                 (true, false) => Verdict::DeniedElsewhere,
             };
             count(outcome.check().rule(), verdict, decision.source(), now);
+            if let Some(units) = outcome.spent() {
+                decisions::count_units(outcome.check().rule(), units, now);
+            }
         }
     }
 
@@ -210,7 +246,9 @@ mod recorder {
     pub(crate) fn started() {}
     pub(crate) fn rule_in_use(_: &Rule) {}
     pub(crate) fn missing_key(_: Option<&Rule>) {}
-    pub(crate) fn refunded(_: &Rule) {}
+    pub(crate) fn spent(_: &Rule, _: u64) {}
+    pub(crate) fn refunded(_: &Rule, _: u64) {}
+    pub(crate) fn slots_changed(_: &Rule, _: isize) {}
     pub(crate) fn decided(_: &Decision) {}
     pub(crate) fn uncounted(_: &PendingDecision, _: Source) {}
     pub(crate) fn answered(_: usize, _: Duration, _: Instant) {}
@@ -218,6 +256,14 @@ mod recorder {
     pub(crate) fn report_unsent() {}
     pub(crate) fn dropped(_: usize) {}
     pub(crate) fn failed(_: &Error) {}
+
+    pub(crate) struct Waiting;
+
+    impl Waiting {
+        pub(crate) fn start() -> Self {
+            Self
+        }
+    }
 
     pub(crate) struct Flag;
 

@@ -273,6 +273,8 @@ impl RateLimiterBuilder {
             denials: Denials::new(self.remember_denials),
             leases: Leases::default(),
             lines: Lines::default(),
+            heads: Heads::default(),
+            meters: Meters::default(),
             clock,
         });
         RateLimiter(Arc::new(Parts { decider, operator_data, timeout }))

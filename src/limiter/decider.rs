@@ -39,6 +39,8 @@ pub(super) struct Decider {
     pub(super) denials: Denials,
     pub(super) leases: Leases,
     pub(super) lines: Lines,
+    pub(super) heads: Heads,
+    pub(super) meters: Meters,
     pub(super) clock: Clock,
 }
 
@@ -237,7 +239,9 @@ impl Decider {
         let target = Outcome::blank(check.clone());
         self.adjust_locally(Action::Reset, &target);
         let reply = self.submit(Instant::now(), Action::Reset, target.into());
-        self.forget_denials(check.counter_hash, Some(reply))
+        let reset = self.forget_denials(check.counter_hash, Some(reply));
+        self.heads.wake(check.counter_hash);
+        reset
     }
 
     /// Changes only the counters that are kept for an outage.

@@ -11,7 +11,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use super::{
     decider::{Decider, Question, Started},
     slots,
-    waiting::{Waiter, limit_delay, retry_pause},
+    waiting::{Waiter, limit_delay, must_queue, retry_pause},
 };
 use crate::{
     model::{Decision, Outcome, PendingDecision},
@@ -41,7 +41,7 @@ impl Deciding {
         max_wait: Option<Duration>,
     ) -> Self {
         let give_up_us = max_wait.map(|max_wait| decider.clock.after(max_wait));
-        if give_up_us.is_some() && decider.lines.has_line(&pending) {
+        if give_up_us.is_some() && must_queue(decider, &pending) {
             let waiter = Waiter { decider: decider.clone(), pending, give_up_us };
             return Self::Waiting(waiter.wait(None).boxed());
         }

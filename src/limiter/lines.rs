@@ -1,14 +1,20 @@
-//! Lines of callers in this process who wait for the same counters.
+//! Lines of callers in this process who wait under the same rules, for the same counters.
+//!
+//! Each tenant has a lane in its line, and only the first of each lane queues for the head. Both
+//! locks are fair, so tenants take turns, and each tenant's callers keep their order.
 
-use std::{collections::HashMap, pin::pin, sync::Arc};
+use std::{collections::HashMap, hash::BuildHasher, pin::pin, sync::Arc};
 
 use futures_util::future::{Either, select};
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 use tokio::sync::{Mutex as AsyncMutex, MutexGuard};
 
-use crate::model::PendingDecision;
+use crate::model::{Check, Decision, HASHER, Key, PendingDecision};
 
 const MAX_WAITERS: usize = 100_000;
+
+type Tenant = Option<Arc<Key>>;
 
 #[derive(Default)]
 pub(super) struct Lines(Mutex<State>);
@@ -21,60 +27,84 @@ struct State {
 
 #[derive(Default)]
 struct Line {
-    /// Whoever holds this lock is at the head. It is fair, so callers get there in order.
+    /// Whoever holds this lock is at the head. It has the room that the last head left.
     head: Arc<AsyncMutex<Room>>,
+    lanes: HashMap<Tenant, Lane>,
+    /// Room that is too small for the head and lapses before its turn, and until when it lasts.
+    leftover: (Room, u64),
+}
+
+#[derive(Default)]
+struct Lane {
+    front: Arc<AsyncMutex<()>>,
     length: usize,
 }
 
-/// How many more callers the store had room for, when it last admitted the head of the line.
+/// What the store last showed as left on each enforced counter, by the counter's hash.
 #[derive(Default)]
-pub(super) struct Room(pub(super) u64);
+pub(super) struct Room(SmallVec<[(u64, u64); 2]>);
 
 /// A place in a line, given up on drop.
 pub(super) struct Place<'a> {
     lines: &'a Lines,
     id: u64,
+    tenant: Tenant,
+    front: Arc<AsyncMutex<()>>,
     head: Arc<AsyncMutex<Room>>,
 }
 
 /// What ends a wait in line.
 pub(super) enum Turn<'a> {
-    /// The caller is at the head, and nobody else asks the store until it lets go.
-    Head(MutexGuard<'a, Room>),
+    /// The caller is at the head, and nobody else asks the store until it lets go of both locks.
+    Head(MutexGuard<'a, Room>, MutexGuard<'a, ()>),
     /// There was room to spare, so the caller asks alongside others.
     Alongside,
     TimedOut,
 }
 
 impl Lines {
-    pub(super) fn has_line(&self, pending: &PendingDecision) -> bool {
-        self.0.lock().lines.contains_key(&line_id(pending))
+    /// Whether a caller who has just come must get in line before it asks the store.
+    pub(super) fn must_queue(&self, pending: &PendingDecision, now_us: u64) -> bool {
+        self.0.lock().lines.get_mut(&line_id(pending)).is_some_and(|line| {
+            let (room, until_us) = &mut line.leftover;
+            now_us >= *until_us || !room.take(pending)
+        })
     }
 
     /// `None` if too many are waiting already.
     pub(super) fn join(&self, pending: &PendingDecision) -> Option<Place<'_>> {
+        let tenant = pending.checks().find_map(|check| check.tenant.clone());
         let (id, mut state) = (line_id(pending), self.0.lock());
         if state.waiters >= MAX_WAITERS {
             return None;
         }
         state.waiters += 1;
         let line = state.lines.entry(id).or_default();
-        line.length += 1;
-        Some(Place { lines: self, id, head: line.head.clone() })
+        let lane = line.lanes.entry(tenant.clone()).or_default();
+        lane.length += 1;
+        Some(Place { lines: self, id, tenant, front: lane.front.clone(), head: line.head.clone() })
     }
 }
 
 impl Place<'_> {
-    pub(super) async fn turn(&self, time_out: impl Future<Output = ()>) -> Turn<'_> {
-        let Either::Left((mut room, _)) = select(pin!(self.head.lock()), pin!(time_out)).await
-        else {
+    /// `fits` takes the caller's part out of the room, if it may go alongside others.
+    pub(super) async fn turn(
+        &self,
+        fits: impl FnOnce(&mut Room) -> bool,
+        time_out: impl Future<Output = ()>,
+    ) -> Turn<'_> {
+        let locks = async { (self.front.lock().await, self.head.lock().await) };
+        let Either::Left(((front, mut room), _)) = select(pin!(locks), pin!(time_out)).await else {
             return Turn::TimedOut;
         };
-        if room.0 == 0 {
-            return Turn::Head(room);
+        if fits(&mut room) { Turn::Alongside } else { Turn::Head(room, front) }
+    }
+
+    /// Lets callers who come before `until_us` use `room` without getting in line.
+    pub(super) fn offer_leftover(&self, room: Room, until_us: u64) {
+        if let Some(line) = self.lines.0.lock().lines.get_mut(&self.id) {
+            line.leftover = (room, until_us);
         }
-        room.0 -= 1;
-        Turn::Alongside
     }
 }
 
@@ -82,14 +112,48 @@ impl Drop for Place<'_> {
     fn drop(&mut self) {
         let mut state = self.lines.0.lock();
         state.waiters -= 1;
-        match state.lines.get_mut(&self.id) {
-            Some(line) if line.length > 1 => line.length -= 1,
-            _ => drop(state.lines.remove(&self.id)),
+        let Some(line) = state.lines.get_mut(&self.id) else { return };
+        match line.lanes.get_mut(&self.tenant) {
+            Some(lane) if lane.length > 1 => lane.length -= 1,
+            _ => drop(line.lanes.remove(&self.tenant)),
+        }
+        if line.lanes.is_empty() {
+            state.lines.remove(&self.id);
         }
     }
 }
 
-/// The same for the same counters in any order.
+impl Room {
+    pub(super) fn after(decision: &Decision) -> Self {
+        let enforced = decision.outcomes().iter().filter(|outcome| outcome.is_enforced());
+        Self(enforced.map(|outcome| (outcome.check.counter_hash, outcome.remaining)).collect())
+    }
+
+    /// Takes the costs of `pending` out of the room, if they all fit.
+    pub(super) fn take(&mut self, pending: &PendingDecision) -> bool {
+        let cost = |hash: u64| {
+            let check = pending.checks().find(|check| check.counter_hash == hash);
+            check.map_or(1, |check| if check.takes_slot() { 1 } else { check.cost.max(1) })
+        };
+        let fits = !self.0.is_empty() && self.0.iter().all(|(hash, left)| cost(*hash) <= *left);
+        if fits {
+            self.0.iter_mut().for_each(|(hash, left)| *left -= cost(*hash));
+        }
+        fits
+    }
+}
+
+/// The same for callers whom the store treats alike, costs aside, with their checks in any order.
 fn line_id(pending: &PendingDecision) -> u64 {
-    pending.checks().fold(0, |id, check| id ^ check.counter_hash)
+    let id = |check: &Check| {
+        let rule = &check.rule;
+        HASHER.hash_one((
+            check.counter_hash,
+            rule.quota(),
+            rule.lockout().millis(),
+            check.anchor,
+            rule.zone_name(),
+        ))
+    };
+    pending.checks().map(id).fold(0, u64::wrapping_add)
 }

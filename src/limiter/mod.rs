@@ -5,9 +5,13 @@ mod controls;
 mod decider;
 mod deciding;
 mod denials;
+mod heads;
 mod leases;
 mod lines;
+mod meter;
+mod meters;
 mod outage;
+mod settlement;
 mod slots;
 mod store;
 mod table;
@@ -158,8 +162,9 @@ impl RateLimiter {
     /// As [`check`](Self::check), but waits for its turn. It gives a denial once it is clear that
     /// the turn will not come within `max_wait`.
     ///
-    /// Callers in one process wait in line, 100,000 at most. The first sleeps until its retry time
-    /// and the others cost Redis nothing. Drop the future to cancel.
+    /// Callers in one process with the same rules and keys [wait in line](crate::manual::gateways),
+    /// 100,000 at most. The first sleeps until its retry time, and the others cost Redis nothing.
+    /// Drop the future to cancel.
     ///
     /// # Errors
     ///

@@ -10,13 +10,18 @@ use tokio::sync::watch;
 use super::{
     Ruling,
     decider::Decider,
-    lines::{Room, Turn},
+    heads::{NO_TICKET, Sleeper, Ticket},
+    lines::{Place, Room, Turn},
     slots,
 };
 use crate::{
-    model::{Check, Decision, Denial, Lockout, Outcome, PendingDecision, Source},
+    model::{Algorithm, Check, Decision, Denial, Lockout, Outcome, PendingDecision, Source},
     store::Action,
+    telemetry,
 };
+
+/// For so long before a fixed window turns, its room is kept for whoever is waiting for the next.
+const NEAR_TURN: Duration = Duration::from_millis(20);
 
 pub(super) struct Waiter {
     pub(super) decider: Arc<Decider>,
@@ -27,6 +32,7 @@ pub(super) struct Waiter {
 impl Waiter {
     /// `admitted` is a decision that has a place already.
     pub(super) async fn wait(self, mut admitted: Option<Decision>) -> Decision {
+        let _counted = telemetry::Waiting::start();
         loop {
             let decision = match admitted.take() {
                 Some(decision) => decision,
@@ -44,30 +50,85 @@ impl Waiter {
 
     /// An admission, or the denial after which waiting cannot help.
     async fn wait_for_room(&self) -> Decision {
-        let clock = &self.decider.clock;
         let Some(place) = self.decider.lines.join(&self.pending) else {
             return self.attempt().await;
         };
         loop {
-            match place.turn(clock.sleep_until(self.give_up_us.unwrap_or(0))).await {
+            let fits = |room: &mut Room| {
+                self.reservation_ahead(NO_TICKET).is_none() && room.take(&self.pending)
+            };
+            match place.turn(fits, self.time_out()).await {
                 Turn::TimedOut => return self.attempt().await,
+
                 Turn::Alongside => {
                     let decision = self.attempt().await;
                     if self.retry_pause(&decision).is_none() {
                         return decision;
                     }
                 }
-                Turn::Head(mut room) => loop {
-                    let mut changes = self.changes_of_controls();
-                    let decision = self.attempt().await;
-                    let Some(pause) = self.retry_pause(&decision) else {
-                        *room = room_after(&decision);
-                        return decision;
-                    };
-                    self.sleep_until(clock.after(pause), &mut changes).await;
-                },
+                Turn::Head(mut room, _front) => {
+                    let decision = self.wait_at_head(&place).await;
+                    *room = Room::after(&decision);
+                    return decision;
+                }
             }
         }
+    }
+
+    async fn wait_at_head(&self, place: &Place<'_>) -> Decision {
+        let Decider { clock, heads, .. } = &*self.decider;
+        let (ticket, mut was_due) = (heads.next_ticket(), false);
+        let mut sleeper: Option<Sleeper<'_>> = None;
+        loop {
+            while let Some(mut reservation) = self.reservation_ahead(ticket) {
+                // Whoever stands back reserves nothing, so no two heads can wait for each other.
+                sleeper = None;
+                let (ended, time_out) = (pin!(reservation.changed()), pin!(self.time_out()));
+                if let Either::Right(_) = select(ended, time_out).await {
+                    break;
+                }
+            }
+
+            let mut changes = self.changes_of_controls();
+            let decision = self.attempt().await;
+            let denying = decision.outcomes().iter().filter(|outcome| outcome.denies());
+            let slowest = denying.max_by_key(|outcome| outcome.wait);
+            let Some((pause, slowest)) = self.retry_pause(&decision).zip(slowest) else {
+                // What was given back may be enough for the next head too.
+                if let Some(counter_hash) =
+                    sleeper.take().map(|it| it.counter_hash).filter(|_| !was_due)
+                {
+                    heads.wake(counter_hash);
+                }
+                return decision;
+            };
+
+            // What is left of a fixed window is of no use to this caller, so others may have it.
+            let retry_us = clock.after(pause);
+            let leftover_until_us = match slowest.check.rule.quota().algorithm() {
+                Algorithm::FixedWindow => clock.after(pause.saturating_sub(NEAR_TURN)),
+                _ => 0,
+            };
+            place.offer_leftover(Room::after(&decision), leftover_until_us);
+
+            sleeper.take_if(|it| it.counter_hash != slowest.check.counter_hash);
+            let is_overtaken = was_due && slowest.denial == Denial::QuotaSpent;
+            let sleeper = sleeper.get_or_insert_with(|| heads.enter(&slowest.check, ticket));
+            if is_overtaken {
+                sleeper.reserve(leftover_until_us);
+            }
+            let (sleep, alarm) =
+                (self.sleep_until(retry_us, &mut changes), sleeper.alarm.notified());
+            was_due = matches!(select(pin!(sleep), pin!(alarm)).await, Either::Left((true, _)));
+        }
+    }
+
+    fn reservation_ahead(&self, ticket: Ticket) -> Option<watch::Receiver<()>> {
+        self.decider.heads.reservation_ahead(&self.pending, ticket, self.decider.clock.now_us())
+    }
+
+    async fn time_out(&self) {
+        self.decider.clock.sleep_until(self.give_up_us.unwrap_or(0)).await;
     }
 
     /// Waits out the decision's delay. If the caller leaves, or is blocked or banned meanwhile, the
@@ -165,10 +226,11 @@ pub(super) fn retry_pause(
     can_succeed.then_some(pause)
 }
 
-/// How many more such checks would have passed.
-fn room_after(decision: &Decision) -> Room {
-    let enforced = decision.outcomes().iter().filter(|outcome| outcome.is_enforced());
-    Room(enforced.map(|outcome| outcome.remaining / outcome.check.cost.max(1)).min().unwrap_or(0))
+/// Whether a caller who has just come must let others go first.
+pub(super) fn must_queue(decider: &Decider, pending: &PendingDecision) -> bool {
+    let now_us = decider.clock.now_us();
+    decider.heads.reservation_ahead(pending, NO_TICKET, now_us).is_some()
+        || decider.lines.must_queue(pending, now_us)
 }
 
 struct RefundOnDrop<'a> {
@@ -185,6 +247,13 @@ impl RefundOnDrop<'_> {
 impl Drop for RefundOnDrop<'_> {
     fn drop(&mut self) {
         if let Some(decision) = self.decision {
+            // The decision is never reported, so the units that come back are counted as spent here.
+            for outcome in decision.outcomes() {
+                outcome
+                    .spent()
+                    .into_iter()
+                    .for_each(|units| telemetry::spent(&outcome.check.rule, units));
+            }
             drop(self.decider.settle(decision, |_| Some(0)));
         }
     }

@@ -1,4 +1,4 @@
-use std::{fmt, hash::BuildHasher};
+use std::{fmt, hash::BuildHasher, sync::Arc};
 
 use super::{Family, Key, Rule, rule::HASHER};
 
@@ -27,6 +27,7 @@ pub struct Check {
     pub(crate) cost: u64,
     /// In milliseconds since the Unix epoch.
     pub(crate) anchor: Option<i64>,
+    pub(crate) tenant: Option<Arc<Key>>,
 }
 
 impl Check {
@@ -34,7 +35,7 @@ impl Check {
     pub fn new(rule: impl Into<Rule>, key: impl Into<Key>) -> Self {
         let (rule, key) = (rule.into(), key.into());
         let counter_hash = HASHER.hash_one((rule.counter_hash(), &key));
-        Self { counter_hash, rule, key, cost: 1, anchor: None }
+        Self { counter_hash, rule, key, cost: 1, anchor: None, tenant: None }
     }
 
     /// Sets how much of the quota the check spends.
@@ -59,6 +60,14 @@ impl Check {
             anchor: Some(Timestamp::try_from(anchor).unwrap_or(nearest).as_millisecond()),
             ..self
         }
+    }
+
+    /// Says on whose behalf the caller [waits](crate::RateLimiter::acquire_all). Within a process,
+    /// the tenants in one line take turns, however many callers each has. Callers with no tenant
+    /// count as one more. It changes no counter.
+    #[must_use]
+    pub fn with_tenant(self, tenant: impl Into<Key>) -> Self {
+        Self { tenant: Some(Arc::new(tenant.into())), ..self }
     }
 
     /// The rule that is checked.

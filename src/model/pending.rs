@@ -37,6 +37,7 @@ impl PendingDecision {
                     let (later, earlier) = (self.0.remove(index).check, &mut self.0[earlier].check);
                     earlier.cost = cost_of_both(earlier, &later);
                     earlier.rule = earlier.rule.tighter(&later.rule);
+                    earlier.tenant = earlier.tenant.take().or(later.tenant);
                 }
                 None => index += 1,
             }

@@ -1,0 +1,124 @@
+//! The heads of different lines that wait for one counter.
+//!
+//! They do not wait for each other, with one exception. A head that has slept until its retry time
+//! and finds the room gone has been *overtaken*. It then reserves the counter: later callers with no
+//! higher limit stand back until it has passed. So a large cost does not starve behind small ones,
+//! and a higher limit keeps its priority.
+
+use std::{
+    cmp::Reverse,
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, AtomicUsize, Ordering},
+    },
+};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+
+use crate::model::{Check, PendingDecision};
+
+/// Rises with each caller that reaches the head of a line.
+pub(super) type Ticket = u64;
+/// For a caller that is at the head of no line.
+pub(super) const NO_TICKET: Ticket = Ticket::MAX;
+
+/// The highest limit comes first, and then the earliest ticket.
+type Rank = (Reverse<u64>, Ticket);
+
+#[derive(Default)]
+pub(super) struct Heads {
+    /// By the counter's hash.
+    counters: Mutex<HashMap<u64, Sleepers>>,
+    /// Spares refunds the lock while nobody waits.
+    count: AtomicUsize,
+    last_ticket: AtomicU64,
+}
+
+#[derive(Default)]
+struct Sleepers {
+    alarms: BTreeMap<Rank, Arc<Notify>>,
+    reservations: BTreeMap<Rank, Reservation>,
+}
+
+struct Reservation {
+    from_us: u64,
+    /// Nothing is sent. Dropping it ends the wait of those who stand back.
+    end: watch::Sender<()>,
+}
+
+/// A head's entry under the counter that it waits for, until it is dropped.
+pub(super) struct Sleeper<'a> {
+    heads: &'a Heads,
+    pub(super) counter_hash: u64,
+    rank: Rank,
+    /// Rings when this process has made room.
+    pub(super) alarm: Arc<Notify>,
+}
+
+impl Heads {
+    pub(super) fn next_ticket(&self) -> Ticket {
+        self.last_ticket.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub(super) fn enter(&self, check: &Check, ticket: Ticket) -> Sleeper<'_> {
+        let (counter_hash, alarm) = (check.counter_hash, Arc::new(Notify::new()));
+        let rank = (Reverse(check.rule.original().quota().capacity()), ticket);
+        self.counters.lock().entry(counter_hash).or_default().alarms.insert(rank, alarm.clone());
+        self.count.fetch_add(1, Ordering::Relaxed);
+        Sleeper { heads: self, counter_hash, rank, alarm }
+    }
+
+    /// Tells the first of the heads that wait for this counter to try again now.
+    pub(super) fn wake(&self, counter_hash: u64) {
+        if self.count.load(Ordering::Relaxed) > 0
+            && let Some(sleepers) = self.counters.lock().get(&counter_hash)
+            && let Some(alarm) = sleepers.alarms.values().next()
+        {
+            alarm.notify_one();
+        }
+    }
+
+    /// A reservation that the caller must stand back for. The receiver closes when that ends.
+    pub(super) fn reservation_ahead(
+        &self,
+        pending: &PendingDecision,
+        ticket: Ticket,
+        now_us: u64,
+    ) -> Option<watch::Receiver<()>> {
+        if self.count.load(Ordering::Relaxed) == 0 {
+            return None;
+        }
+        let counters = self.counters.lock();
+        pending.checks().filter(|check| !check.rule.is_shadow()).find_map(|check| {
+            let own = (Reverse(check.rule.original().quota().capacity()), ticket);
+            let mut ahead = counters.get(&check.counter_hash)?.reservations.range(..own).rev();
+            ahead.find(|(_, it)| it.from_us <= now_us).map(|(_, it)| it.end.subscribe())
+        })
+    }
+}
+
+impl Sleeper<'_> {
+    /// Replaces any earlier reservation, so those who stand back look again.
+    pub(super) fn reserve(&self, from_us: u64) {
+        if let Some(sleepers) = self.heads.counters.lock().get_mut(&self.counter_hash) {
+            let reservation = Reservation { from_us, end: watch::Sender::new(()) };
+            sleepers.reservations.insert(self.rank, reservation);
+        }
+    }
+}
+
+impl Drop for Sleeper<'_> {
+    fn drop(&mut self) {
+        self.heads.count.fetch_sub(1, Ordering::Relaxed);
+        let mut counters = self.heads.counters.lock();
+        let Some(sleepers) = counters.get_mut(&self.counter_hash) else { return };
+        sleepers.alarms.remove(&self.rank);
+        sleepers.reservations.remove(&self.rank);
+        if sleepers.alarms.is_empty() {
+            counters.remove(&self.counter_hash);
+        }
+    }
+}

@@ -25,6 +25,7 @@
 //! | Who | An extractor from [`key`], or a [`Key`] |
 //! | Limit a service, HTTP or gRPC | [`RedisRateLimitLayer`] |
 //! | Limit anything else | [`RateLimiter`], which answers with a [`Decision`] |
+//! | A cost that is known late | [`Meter`] |
 //! | Where counts live, and what happens when Redis fails | [`Store`], [`OutagePolicy`] |
 //! | Limits from a file | `RuleFile`, in [the manual](manual::rules_file) |
 //! | See who is limited; ban, override or reset them | [`operator`], or the `rate-limit` command |
@@ -102,7 +103,7 @@ pub use {bb8_redis, bytes, http, http_body, redis};
 
 pub use crate::{
     clock::{TestClock, TimeSource},
-    limiter::{OutagePolicy, RateLimiter, RateLimiterBuilder, Store},
+    limiter::{Meter, OutagePolicy, RateLimiter, RateLimiterBuilder, Store},
     middleware::{
         HeaderStyle, Plan, RedisRateLimit, RedisRateLimitLayer, ResponseBody, ResponseFuture,
         Served,

@@ -56,6 +56,13 @@ where
     callers_runtime().map(|runtime| runtime.spawn(future))
 }
 
+/// Runs `future` beside the caller, or in the background if the caller has no runtime.
+pub(crate) fn spawn_anywhere(future: impl Future<Output = ()> + Send + 'static) {
+    if let Some(runtime) = callers_runtime().or_else(background) {
+        runtime.spawn(future);
+    }
+}
+
 /// Runs `future` even while the caller's runtime stands idle, and after it has ended.
 pub(crate) fn spawn_in_background(future: impl Future<Output = ()> + Send + 'static) {
     if let Some(runtime) = background() {

@@ -10,7 +10,7 @@ use redis::{RedisError, aio::MultiplexedConnection};
 
 use super::{
     OutagePolicy, Parts, RateLimiter, Store, controls::StartControls, decider::Decider,
-    denials::Denials, leases::Leases, lines::Lines,
+    denials::Denials, heads::Heads, leases::Leases, lines::Lines, meters::Meters,
 };
 use crate::{
     clock::{Clock, TestClock, TimeSource},

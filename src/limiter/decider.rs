@@ -1,22 +1,20 @@
 //! The one way down: a ban, a lease, a known denial, the store, and failing that the outage policy.
 
 use std::{
-    cmp::Ordering,
     sync::Arc,
     task::{Context, Poll, ready},
 };
 
-use futures_util::{
-    FutureExt,
-    future::{BoxFuture, join_all},
-};
+use futures_util::FutureExt;
 use tokio::time::Instant;
 
 use super::{
     Controls, Ruling,
     denials::{AskedAt, Denials},
+    heads::Heads,
     leases::Leases,
     lines::Lines,
+    meters::Meters,
 };
 use crate::{
     clock::Clock,
@@ -108,7 +106,7 @@ impl Decider {
     }
 
     /// Submits an action after whatever Redis has still to be told of its counters.
-    fn submit(&self, now: Instant, action: Action, pending: PendingDecision) -> Reply {
+    pub(super) fn submit(&self, now: Instant, action: Action, pending: PendingDecision) -> Reply {
         if self.ledger.as_ref().is_some_and(|ledger| !ledger.send_before(action, &pending)) {
             return Reply::Ready(Some(Err(Failure::new(overloaded(), pending))));
         }
@@ -265,34 +263,6 @@ impl Decider {
             answer.map(drop).map_err(|failure| failure.error)
         }
     }
-
-    /// Starts to bring each charge of `decision` to the cost that `real_cost` gives for its index, unless
-    /// it has been settled before. Slots are left alone.
-    pub(super) fn settle(
-        self: &Arc<Self>,
-        decision: &Decision,
-        real_cost: impl Fn(usize) -> Option<u64>,
-    ) -> BoxFuture<'static, Result<(), Error>> {
-        let mut adjustments = Vec::new();
-        for (index, outcome) in decision.outcomes().iter().enumerate() {
-            let (Some(receipt), Some(real)) = (outcome.receipt, real_cost(index)) else { continue };
-            let check = &outcome.check;
-            if check.takes_slot() || !decision.claim_settlement(index) {
-                continue;
-            }
-            let action = match real.cmp(&check.cost) {
-                Ordering::Equal => continue,
-                Ordering::Less => {
-                    telemetry::refunded(&check.rule);
-                    Action::Refund(receipt)
-                }
-                Ordering::Greater => Action::Debit,
-            };
-            let difference = Outcome::blank(check.clone().with_cost(real.abs_diff(check.cost)));
-            adjustments.push(self.adjust(action, Outcome { receipt: Some(receipt), ..difference }));
-        }
-        first_error(adjustments)
-    }
 }
 
 /// An order for a lease's permits. It ends even if its runtime does, so that the key can order again.
@@ -320,11 +290,4 @@ impl Drop for Order {
             self.decider.leases.stock(&self.check, None, 0);
         }
     }
-}
-
-/// Awaits every adjustment, and gives the first error.
-pub(super) fn first_error(
-    adjustments: Vec<impl Future<Output = Result<(), Error>> + Send + 'static>,
-) -> BoxFuture<'static, Result<(), Error>> {
-    join_all(adjustments).map(|results| results.into_iter().collect()).boxed()
 }

@@ -15,6 +15,7 @@ mod settlement;
 mod slots;
 mod store;
 mod table;
+mod threshold;
 mod waiting;
 
 use std::{
@@ -24,13 +25,14 @@ use std::{
     time::Duration,
 };
 
-use futures_util::future::{BoxFuture, join_all};
+use futures_util::future::join_all;
 
 use self::decider::Decider;
-pub use self::{builder::RateLimiterBuilder, outage::OutagePolicy, store::Store};
+pub use self::{builder::RateLimiterBuilder, meter::Meter, outage::OutagePolicy, store::Store};
 pub(crate) use self::{
     controls::{Controls, ListedRule, RuleList, Ruling},
     deciding::Deciding,
+    settlement::Adjusting,
 };
 use crate::{
     model::{
@@ -204,7 +206,7 @@ impl RateLimiter {
     /// If the refund is lost: the limiter has no room to keep it, or its key holds a foreign value.
     pub async fn refund(&self, decision: &Decision) -> Result<(), Error> {
         let released = decision.slots().map(SlotGuard::release);
-        let refunded = self.start_refund(decision, |_| true).await;
+        let refunded = self.start_settling(decision, |_| Some(0)).await;
         match released {
             Some(released) => released.await.and(refunded),
             None => refunded,
@@ -230,6 +232,20 @@ impl RateLimiter {
             .decider
             .settle(decision, |index| is_named(&decision.outcomes()[index]).then_some(cost))
             .await
+    }
+
+    /// Opens a [`Meter`] for the cost that `decision` charged to the rule with this name. A second
+    /// call gives a clone, while the first is open.
+    ///
+    /// Once the meter is touched, it alone settles that charge, and a [`refund`](Self::refund) leaves
+    /// it be. If nothing was charged, as after a denial or under an unlimited plan, it does nothing.
+    ///
+    /// # Errors
+    ///
+    /// If neither the decision nor a layer of this limiter has such a rule, the rule limits
+    /// concurrency, or its charge has been settled or refunded.
+    pub fn meter(&self, decision: &Decision, rule: &str) -> Result<Meter, Error> {
+        self.0.decider.meter(decision, rule)
     }
 
     /// Forgets `key`'s usage under `rule`, and any lockout or block. If the caller's checks have an
@@ -294,7 +310,8 @@ impl RateLimiter {
     }
 
     /// Waits until Redis has confirmed all that it had still to be told: what was admitted locally in
-    /// an outage, and refunds, settlements, blocks and released slots.
+    /// an outage; refunds, settlements, blocks and released slots; and what open [meters](Meter) have
+    /// counted above their estimates.
     ///
     /// That is sent in the background anyway. Call this before the process exits, once the last
     /// decision has been dropped.
@@ -304,6 +321,7 @@ impl RateLimiter {
     /// [`Timeout`](crate::ErrorKind::Timeout), if something is left after `max_wait`. Otherwise
     /// [`Overloaded`](crate::ErrorKind::Overloaded), if this limiter has ever had to drop any of it.
     pub async fn flush(&self, max_wait: Duration) -> Result<(), Error> {
+        self.0.decider.charge_open_meters().await;
         match &self.0.decider.ledger {
             Some(ledger) => ledger.flush(max_wait).await,
             None => Ok(()),
@@ -339,14 +357,13 @@ impl RateLimiter {
         Poll::Ready(decision)
     }
 
-    /// Starts to refund the charges of `decision` whose index `is_refunded` picks. The refunds go
-    /// ahead even if the future is dropped.
-    pub(crate) fn start_refund(
+    /// Starts to bring each charge of `decision` to the cost that `real_cost` gives for its index.
+    pub(crate) fn start_settling(
         &self,
         decision: &Decision,
-        is_refunded: impl Fn(usize) -> bool,
-    ) -> BoxFuture<'static, Result<(), Error>> {
-        self.0.decider.settle(decision, |index| is_refunded(index).then_some(0))
+        real_cost: impl Fn(usize) -> Option<u64>,
+    ) -> Adjusting {
+        self.0.decider.settle(decision, real_cost)
     }
 }
 
@@ -368,6 +385,7 @@ impl RateLimiter {
     pub(crate) fn list_rules(&self, rules: &Arc<RuleList>) {
         let counted = rules().into_iter().filter(|listed| !listed.is_unlimited);
         counted.for_each(|listed| telemetry::rule_in_use(&listed.rule));
+        self.0.decider.meters.list(Arc::downgrade(rules));
         if let Some(controls) = self.controls() {
             controls.list(Arc::downgrade(rules));
         }

@@ -6,7 +6,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio::task::{JoinError, JoinHandle};
 
-use super::decider::{Decider, first_error};
+use super::{decider::Decider, settlement::first_error};
 use crate::{
     model::{CountedIn, Decision, Error, ErrorKind, Outcome, PendingDecision, Receipt, SlotGuard},
     store::{Action, Failure},

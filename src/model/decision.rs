@@ -18,7 +18,8 @@ const REFUSED_RETRY_MS: u64 = 1_000;
 ///
 /// Behind the layer, handlers and interceptors find it in the request's extensions; with stacked
 /// layers it is the innermost one's. It is also the handle for
-/// [`refund`](crate::RateLimiter::refund) and [`settle`](crate::RateLimiter::settle). Dropping it
+/// [`refund`](crate::RateLimiter::refund), [`settle`](crate::RateLimiter::settle) and
+/// [`meter`](crate::RateLimiter::meter). Dropping it
 /// keeps the charge, and gives back any [concurrency slot](crate::Quota::concurrent).
 ///
 /// With the `axum` feature, a handler can return a denied decision as its response.
@@ -134,6 +135,15 @@ impl Decision {
     /// Claims the one right to refund or settle the outcome at `index`.
     pub(crate) fn claim_settlement(&self, index: usize) -> bool {
         self.0.settled.fetch_or(1 << index, Ordering::Relaxed) & (1 << index) == 0
+    }
+
+    pub(crate) fn is_settled(&self, index: usize) -> bool {
+        self.0.settled.load(Ordering::Relaxed) & (1 << index) != 0
+    }
+
+    /// Tells this decision and its clones from every other that is alive.
+    pub(crate) fn address(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
     }
 
     /// Keeps `slots` until the last clone is dropped.

@@ -235,6 +235,23 @@ impl Rule {
         }))
     }
 
+    /// A fixed window with this rule's period and zone, whose counter stands beside this rule's.
+    pub(crate) fn companion(&self, suffix: &str, count: u64) -> Self {
+        let quota = Quota { count, algorithm: Algorithm::FixedWindow, burst: 0, ..self.quota() };
+        let settings = Settings {
+            #[cfg(feature = "calendar")]
+            zone: self.zone().cloned(),
+            ..Settings::new(self.name(), true, quota)
+        };
+        let counter: Arc<str> = format!("{}:{suffix}", self.counter()).into();
+        Self(Arc::new(Inner {
+            counter_hash: HASHER.hash_one(&counter),
+            settings,
+            counter,
+            original: None,
+        }))
+    }
+
     /// The rule without any operator's control.
     pub(crate) fn original(&self) -> &Self {
         self.0.original.as_ref().unwrap_or(self)

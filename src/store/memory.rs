@@ -62,7 +62,13 @@ impl Counters {
                 self.adjust(Action::Debit, outcome, moment.now);
             }
         } else {
-            pending.outcomes().iter().for_each(|target| self.adjust(action, target, moment.now));
+            for target in pending.outcomes_mut() {
+                self.adjust(action, target, moment.now);
+                if action == Action::Debit {
+                    let Reading { limit, usage, .. } = self.read(target, moment.now);
+                    target.receipt = Some(usage.receipt(&limit, moment.now));
+                }
+            }
         }
         while self.callers.len() > self.max_keys.get() {
             self.callers.pop_lru();

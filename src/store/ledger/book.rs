@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     clock::Clock,
-    model::{Algorithm, CountedIn, Outcome, PendingDecision, Progress},
+    model::{Algorithm, CountedIn, Outcome, PendingDecision, Progress, Receipt},
     store::{
         Action,
         judge::{Reading, Readings, judge},
@@ -149,6 +149,18 @@ impl Book {
     /// Changes this instance's own counters, and keeps the change for Redis.
     pub(super) fn adjust(&self, action: Action, target: &Outcome) -> Booked {
         self.with_account(target, |accounts, now| self.book(accounts, action, target, now))
+    }
+
+    /// Books a debit, and gives the receipt with which to refund it. `None` if there is no room.
+    pub(super) fn debit(&self, target: &Outcome) -> Option<Receipt> {
+        self.with_account(target, |accounts, now| {
+            if self.unsent() >= MAX_UNSENT {
+                return None;
+            }
+            self.book(accounts, Action::Debit, target, now);
+            let Reading { limit, usage, .. } = open(accounts, target).read(target, now);
+            Some(Receipt { counted_in: CountedIn::LocalAndOwed, ..usage.receipt(&limit, now) })
+        })
     }
 
     /// Books a charge that has been counted here alone, unless its window has ended. The account

@@ -30,7 +30,7 @@ pub(crate) use self::{account::Report, outbox::Note};
 use super::{Action, Reply, flow::fitting};
 use crate::{
     clock::Clock,
-    model::{Check, CountedIn, Error, ErrorKind, Outcome, PendingDecision},
+    model::{Check, CountedIn, Error, ErrorKind, Outcome, PendingDecision, Receipt},
     tasks, telemetry,
 };
 
@@ -157,6 +157,14 @@ impl Ledger {
         drop(in_order);
         self.keep_sending();
         Ok(reply)
+    }
+
+    /// Applies a debit here, and leaves it for the next round or the counter's next check. Gives its
+    /// receipt, or `None` if the ledger is full, and nothing has changed.
+    pub(crate) fn debit_later(self: &Arc<Self>, target: &Outcome) -> Option<Receipt> {
+        let receipt = self.book.debit(target);
+        self.keep_sending();
+        receipt
     }
 
     /// Keeps a local charge that was in doubt, now that Redis is known not to have made it.

@@ -57,7 +57,8 @@ impl Rejection {
         }
     }
 
-    /// The HTTP status: 429 for a denial, 403 for a ban, 503 when the outage policy refuses.
+    /// The HTTP status: 429 for a denial, and 403 for a ban. It is 503 when the outage policy refuses,
+    /// or only rules [for capacity](Rule::for_capacity) deny.
     pub fn status(&self) -> StatusCode {
         self.status
     }
@@ -104,10 +105,14 @@ impl Rejection {
         self.key_fault.is_some()
     }
 
+    /// The decision, unless it is a ban or the outage policy's refusal.
+    pub(crate) fn denial_by_rules(&self) -> Option<&Decision> {
+        self.decision().filter(|it| it.source() != Source::OutageRefuse && !it.is_banned())
+    }
+
     /// The rules whose quota denied the request, and that the client may hear of.
     pub(crate) fn violated_rules(&self) -> impl Iterator<Item = &Rule> {
-        let denial = self.decision().filter(|_| self.status == StatusCode::TOO_MANY_REQUESTS);
-        let outcomes = denial.into_iter().flat_map(Decision::outcomes);
+        let outcomes = self.denial_by_rules().into_iter().flat_map(Decision::outcomes);
         outcomes
             .filter(|outcome| outcome.denies() && outcome.is_shown())
             .map(|outcome| outcome.check().rule())
@@ -127,11 +132,15 @@ impl Rejection {
 
     pub(crate) fn denied(decision: Decision) -> Self {
         let allows_none = |outcome: &Outcome| outcome.denies() && outcome.limit() == 0;
+        let mut denying = decision.outcomes().iter().filter(|outcome| outcome.denies());
         let (status, detail) = match decision.source() {
             Source::OutageRefuse => {
                 (StatusCode::SERVICE_UNAVAILABLE, "the rate limiter is unavailable")
             }
             _ if decision.is_banned() => (StatusCode::FORBIDDEN, "the caller is banned"),
+            _ if denying.all(|outcome| outcome.check().rule().is_for_capacity()) => {
+                (StatusCode::SERVICE_UNAVAILABLE, "the service is at its capacity")
+            }
             _ if decision.outcomes().iter().any(allows_none) => {
                 (StatusCode::TOO_MANY_REQUESTS, "the quota is 0, so no request is allowed")
             }

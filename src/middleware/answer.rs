@@ -26,6 +26,8 @@ use crate::{
 };
 
 const QUOTA_EXCEEDED: &str = "https://iana.org/assignments/http-problem-types#quota-exceeded";
+const REDUCED_CAPACITY: &str =
+    "https://iana.org/assignments/http-problem-types#temporary-reduced-capacity";
 
 pub(super) fn reject(config: &Config, mut rejection: Rejection, request: Parts) -> Response<Bytes> {
     if let Some(cause) = rejection.fault()
@@ -87,14 +89,15 @@ struct Problem<'a>(&'a Rejection);
 impl Serialize for Problem<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let status = self.0.status();
-        let denial = self.0.decision().filter(|_| status == StatusCode::TOO_MANY_REQUESTS);
+        let problem_type = match (self.0.denial_by_rules(), status) {
+            (None, _) => "about:blank",
+            (Some(_), StatusCode::SERVICE_UNAVAILABLE) => REDUCED_CAPACITY,
+            (Some(_), _) => QUOTA_EXCEEDED,
+        };
         let violated: Vec<&str> = self.0.violated_rules().map(|rule| rule.name()).collect();
 
         let mut json = serializer.serialize_map(None)?;
-        json.serialize_entry(
-            "type",
-            if denial.is_some() { QUOTA_EXCEEDED } else { "about:blank" },
-        )?;
+        json.serialize_entry("type", problem_type)?;
         json.serialize_entry("title", status.canonical_reason().unwrap_or("Rejected"))?;
         json.serialize_entry("detail", self.0.detail())?;
         if !violated.is_empty() {

@@ -3,11 +3,11 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use http_body::{Body, Frame, SizeHint};
 use pin_project::pin_project;
 
-use super::{grpc, refunds::AtTrailers};
+use super::settling::AtEnd;
 use crate::model::Decision;
 
 /// The body of a response from [`RedisRateLimit`](crate::RedisRateLimit): the service's, or the
@@ -19,21 +19,17 @@ pub struct ResponseBody<B> {
     inner: Option<B>,
     own: Bytes,
     slots: Option<Decision>,
-    refunds: Option<Box<AtTrailers>>,
+    at_end: Option<Box<AtEnd>>,
 }
 
 impl<B> ResponseBody<B> {
-    pub(super) fn inner(
-        body: B,
-        decision: Option<Decision>,
-        refunds: Option<Box<AtTrailers>>,
-    ) -> Self {
+    pub(super) fn inner(body: B, decision: Option<Decision>, at_end: Option<Box<AtEnd>>) -> Self {
         let slots = decision.filter(|decision| decision.slots().is_some());
-        Self { inner: Some(body), own: Bytes::new(), slots, refunds }
+        Self { inner: Some(body), own: Bytes::new(), slots, at_end }
     }
 
     pub(super) fn own(body: Bytes) -> Self {
-        Self { inner: None, own: body, slots: None, refunds: None }
+        Self { inner: None, own: body, slots: None, at_end: None }
     }
 
     /// The service's own body, for one that is not an [`http_body::Body`]; or the bytes of the
@@ -71,16 +67,13 @@ where
             return Poll::Ready(own.map(|own| Ok(Frame::data(own.into()))));
         };
         let frame = ready!(inner.as_mut().poll_frame(cx));
+        if let (Some(at_end), Some(Ok(frame))) = (&this.at_end, &frame) {
+            at_end.count_bytes(frame.data_ref().map_or(0, Buf::remaining));
+        }
         let trailers = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.trailers_ref());
         if !matches!(frame, Some(Ok(_))) || trailers.is_some() || inner.is_end_stream() {
-            if let Some(refunds) = this.refunds.take() {
-                // A body that fails resets the stream, which clients see as `INTERNAL`.
-                let has_failed = matches!(frame, Some(Err(_)));
-                refunds.finish(if has_failed {
-                    Some(grpc::INTERNAL)
-                } else {
-                    trailers.and_then(grpc::status_in)
-                });
+            if let Some(at_end) = this.at_end.take() {
+                at_end.finish(trailers, matches!(frame, Some(Err(_))));
             }
             *this.slots = None;
         }

@@ -15,12 +15,13 @@ use tower::Service;
 use super::{
     HeaderStyle, Plan, ResponseBody, answer,
     layer::Config,
-    refunds::{self, Refunded},
+    settling::{AtEnd, Settling},
 };
 use crate::{
-    limiter::Deciding,
-    model::{Decision, Error},
+    limiter::{Adjusting, Deciding},
+    model::Decision,
     rejection::Rejection,
+    telemetry::Throttle,
 };
 
 /// The future of [`RedisRateLimit`](crate::RedisRateLimit). It can be dropped at any point.
@@ -43,9 +44,9 @@ enum State<S: Service<Request<B>>, B> {
     Readying(Option<(Decision, Box<Held<S, B>>)>),
     Rejected(Option<Response<Bytes>>),
     Calling(#[pin] S::Future, Option<Counted>),
-    /// The response is held back until its refund is made, so that the client's next request
-    /// finds it.
-    Refunding(BoxFuture<'static, Result<(), Error>>, Option<Box<(S::Response, Decision)>>),
+    /// The response is held back until its charges are settled, so that the client's next request
+    /// finds that done.
+    Settling(Adjusting, Option<Box<Answered<S::Response>>>),
 }
 
 /// A request that has not been admitted or rejected yet.
@@ -57,14 +58,22 @@ struct Held<S, B> {
     config: Arc<Config>,
 }
 
+/// A response that is ready to leave.
+struct Answered<R> {
+    response: R,
+    decision: Decision,
+    at_end: Option<Box<AtEnd>>,
+}
+
 /// What is left to do once a counted request has its response.
 struct Counted {
     decision: Decision,
     style: HeaderStyle,
     /// A WebSocket over HTTP/2 is a `CONNECT` that succeeds, and not a 101.
     is_tunnel: bool,
-    /// Present if the response can lead to a refund or a warning.
-    config: Option<Arc<Config>>,
+    /// Present if the decision holds slots.
+    upgrade_warnings: Option<Arc<Throttle>>,
+    settling: Option<Settling>,
 }
 
 impl<S, B, R> ResponseFuture<S, B>
@@ -136,11 +145,13 @@ impl<S: Service<Request<B>>, B> State<S, B> {
         };
         let counted = decision.map(|decision| {
             head.extensions.insert(decision.clone());
-            let may_refund = config.count_if.is_some() || !config.refunds.is_empty();
-            let config_if_needed =
-                (may_refund || decision.slots().is_some()).then(|| config.clone());
-            let is_tunnel = head.method == Method::CONNECT;
-            Counted { decision, style: config.style, is_tunnel, config: config_if_needed }
+            Counted {
+                style: config.style,
+                is_tunnel: head.method == Method::CONNECT,
+                upgrade_warnings: decision.slots().map(|_| config.upgrades.clone()),
+                settling: Settling::start(config, &decision),
+                decision,
+            }
         });
         Self::Calling(inner.call(Request::from_parts(head, body)), counted)
     }
@@ -212,34 +223,33 @@ where
                 StateProjection::Calling(future, counted) => {
                     let (result, counted) = (ready!(future.poll(cx)), counted.take());
                     let (mut head, body) = result?.into_parts();
-                    let Some(Counted { decision, style, is_tunnel, config }) = counted else {
+                    let Some(Counted { decision, style, is_tunnel, upgrade_warnings, settling }) =
+                        counted
+                    else {
                         return respond(Response::from_parts(head, body), None, None);
                     };
-                    let (mut refunded, mut at_trailers) = (Refunded::NONE, None);
-                    if let Some(config) = &config {
-                        if head.status == StatusCode::SWITCHING_PROTOCOLS
-                            || (is_tunnel && head.status.is_success())
-                        {
-                            warn_of_unheld_slot(config, &decision);
-                        }
-                        (refunded, at_trailers) = refunds::at_response(config, &decision, &head);
+                    let (costs, adjusting, at_end) =
+                        settling.map(|it| it.at_response(&head)).unwrap_or_default();
+                    let is_upgrade = head.status == StatusCode::SWITCHING_PROTOCOLS
+                        || (is_tunnel && head.status.is_success());
+                    if let Some(warnings) = upgrade_warnings.filter(|_| is_upgrade) {
+                        warn_of_unheld_slot(&warnings, &decision);
                     }
-                    style.write_refunded(&decision, refunded, &mut head.headers);
+                    style.write_settled(&decision, &costs, &mut head.headers);
                     let response = Response::from_parts(head, body);
-                    let Some(config) = config.filter(|_| refunded != Refunded::NONE) else {
-                        return respond(response, Some(decision), at_trailers);
+                    let Some(adjusting) = adjusting else {
+                        return respond(response, Some(decision), at_end);
                     };
-                    let refund =
-                        config.limiter.start_refund(&decision, |index| refunded.includes(index));
-                    State::Refunding(refund, Some(Box::new((response, decision))))
+                    State::Settling(
+                        adjusting,
+                        Some(Box::new(Answered { response, decision, at_end })),
+                    )
                 }
-                StateProjection::Refunding(refund, held) => {
-                    // The store logs a refund that fails, and the response is good all the same.
-                    drop(ready!(refund.poll_unpin(cx)));
-                    let Some((response, decision)) = held.take().map(|held| *held) else {
-                        return Poll::Pending;
-                    };
-                    return respond(response, Some(decision), None);
+                StateProjection::Settling(adjusting, answered) => {
+                    // The store logs a settlement that fails, and the response is good all the same.
+                    drop(ready!(adjusting.poll_unpin(cx)));
+                    let Some(answered) = answered.take() else { return Poll::Pending };
+                    return respond(answered.response, Some(answered.decision), answered.at_end);
                 }
             };
             state.set(next);
@@ -248,8 +258,8 @@ where
 }
 
 /// The response to an upgrade ends at once, while the connection goes on.
-fn warn_of_unheld_slot(config: &Config, decision: &Decision) {
-    if decision.slots().is_some() && !decision.has_other_clones() && config.upgrades.is_due() {
+fn warn_of_unheld_slot(warnings: &Throttle, decision: &Decision) {
+    if !decision.has_other_clones() && warnings.is_due() {
         tracing::warn!(
             "an upgraded connection gives up its concurrency slot at once. To hold it, take Extension<Decision> in the handler, and keep that until the socket closes"
         );
@@ -259,9 +269,9 @@ fn warn_of_unheld_slot(config: &Config, decision: &Decision) {
 fn respond<R, E>(
     response: Response<R>,
     decision: Option<Decision>,
-    refunds: Option<Box<refunds::AtTrailers>>,
+    at_end: Option<Box<AtEnd>>,
 ) -> Poll<Result<Response<ResponseBody<R>>, E>> {
-    Poll::Ready(Ok(response.map(|body| ResponseBody::inner(body, decision, refunds))))
+    Poll::Ready(Ok(response.map(|body| ResponseBody::inner(body, decision, at_end))))
 }
 
 impl<S: Service<Request<B>>, B> fmt::Debug for ResponseFuture<S, B> {

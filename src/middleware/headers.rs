@@ -10,7 +10,7 @@ use percent_encoding::{AsciiSet, CONTROLS, PercentEncode, utf8_percent_encode};
 
 use super::{
     last_made::{LastMade, get_or_make},
-    refunds::Refunded,
+    settling::RealCosts,
 };
 use crate::model::{Decision, HASHER, Outcome};
 
@@ -66,7 +66,7 @@ impl HeaderStyle {
     /// Writes the quota headers of `decision`, for a handler that checks by itself. As between
     /// stacked layers, it adds to the IETF lists and keeps the tighter `X-RateLimit-*` values.
     pub fn write(self, decision: &Decision, headers: &mut HeaderMap) {
-        self.write_refunded(decision, Refunded::NONE, headers);
+        self.write_settled(decision, &RealCosts::default(), headers);
     }
 
     /// The headers of this style, and `Retry-After`, for a CORS layer's `expose_headers`. A browser's
@@ -77,19 +77,16 @@ impl HeaderStyle {
         ietf.chain(x).cloned().chain([RETRY_AFTER]).collect()
     }
 
-    /// A charge that is being refunded is shown as given back.
-    pub(super) fn write_refunded(
+    /// A charge that is being settled is shown at its real cost.
+    pub(super) fn write_settled(
         self,
         decision: &Decision,
-        refunded: Refunded,
+        costs: &RealCosts,
         headers: &mut HeaderMap,
     ) {
         let outcomes =
             decision.outcomes().iter().enumerate().filter(|(_, outcome)| outcome.is_shown());
-        let shown = outcomes.map(|(index, outcome)| Shown {
-            outcome,
-            is_refunded: refunded.includes(index) && !outcome.check().takes_slot(),
-        });
+        let shown = outcomes.map(|(index, outcome)| Shown { outcome, real_cost: costs.get(index) });
         if self.ietf_draft_10 {
             extend_list(headers, &POLICY, policy_list(shown.clone()));
             extend_list(headers, &RATELIMIT, list(shown.clone(), write_state));
@@ -112,22 +109,23 @@ impl HeaderStyle {
 #[derive(Clone, Copy)]
 struct Shown<'a> {
     outcome: &'a Outcome,
-    is_refunded: bool,
+    real_cost: Option<u64>,
 }
 
 impl Shown<'_> {
     fn remaining(self) -> u64 {
-        let Self { outcome, is_refunded } = self;
-        if is_refunded {
-            outcome.limit().saturating_sub(outcome.used().saturating_sub(outcome.check().cost()))
-        } else {
-            outcome.remaining()
-        }
+        let Self { outcome, real_cost } = self;
+        let Some(real) = real_cost.filter(|real| *real != outcome.check().cost()) else {
+            return outcome.remaining();
+        };
+        let of_others = outcome.used().saturating_sub(outcome.check().cost());
+        outcome.limit().saturating_sub(of_others.saturating_add(real))
     }
 
     /// Seconds until more is available. A refund lifts any lockout that its charge started.
     fn until_more(self) -> u64 {
-        let locked_ms = if self.is_refunded { 0 } else { self.outcome.locked_ms };
+        let is_refunded = self.real_cost.is_some_and(|real| real < self.outcome.check().cost());
+        let locked_ms = if is_refunded { 0 } else { self.outcome.locked_ms };
         self.until_retry_or(Duration::from_millis(self.outcome.more_ms.max(locked_ms)))
     }
 

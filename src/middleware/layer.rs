@@ -11,7 +11,7 @@ use tower_layer::Layer;
 use super::{
     HeaderStyle, Plan, RedisRateLimit, Served,
     plan::{Checks, OfRequest, Policy, listed},
-    refunds::RefundCondition,
+    served::RefundCondition,
 };
 use crate::{
     key::KeyExtractor,
@@ -61,6 +61,7 @@ pub(super) struct Config {
     pub(super) observers: Vec<Observer>,
     pub(super) faults: Arc<Throttle>,
     pub(super) upgrades: Arc<Throttle>,
+    pub(super) unreported: Arc<Throttle>,
     /// Keeps the rules listed for operators.
     listed: Vec<Arc<RuleList>>,
 }
@@ -276,6 +277,7 @@ impl RedisRateLimitLayer {
             observers: Vec::new(),
             faults: Arc::default(),
             upgrades: Arc::default(),
+            unreported: Arc::default(),
             listed: Vec::new(),
         }))
     }

@@ -9,12 +9,13 @@ mod last_made;
 mod layer;
 mod missing_keys;
 mod plan;
-mod refunds;
+mod served;
 mod service;
+mod settling;
 
 #[cfg(feature = "rule-file")]
 pub(crate) use self::missing_keys::MissingKeys;
 pub use self::{
     body::ResponseBody, future::ResponseFuture, headers::HeaderStyle, layer::RedisRateLimitLayer,
-    plan::Plan, refunds::Served, service::RedisRateLimit,
+    plan::Plan, served::Served, service::RedisRateLimit,
 };

@@ -16,6 +16,7 @@ mod outcome;
 mod pending;
 mod quota;
 mod quota_text;
+mod real_cost;
 mod rule;
 mod rules;
 #[cfg(feature = "serde")]
@@ -34,6 +35,7 @@ pub(crate) use self::{
     outcome::{CountedIn, Progress, Receipt, Wait},
     pending::PendingDecision,
     quota::span_ms,
+    real_cost::RealCost,
     rule::{HASHER, Lockout, Relief},
     window::Window,
 };

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use super::{Algorithm, Error, Quota, escape, span_ms};
+use super::{Algorithm, Error, Quota, RealCost, escape, span_ms};
 
 /// A longer name is hashed in Redis keys.
 const MAX_STORED_NAME: usize = 64;
@@ -55,6 +55,10 @@ struct Settings {
     relief: Option<Relief>,
     hidden: bool,
     leased: bool,
+    is_for_capacity: bool,
+    /// The application has given one caller this count, in place of its plan's.
+    has_own_count: bool,
+    real_cost: Option<RealCost>,
     lockout: Lockout,
     #[cfg(feature = "calendar")]
     zone: Option<jiff::tz::TimeZone>,
@@ -111,6 +115,13 @@ impl Rule {
     #[must_use]
     pub fn hidden(self) -> Self {
         Settings { hidden: true, ..self.settings() }.into()
+    }
+
+    /// Says that the rule protects the service's capacity, and is no quota of the caller's. Its denials
+    /// are answered with 503, or `UNAVAILABLE` in gRPC, unless a rule of the usual kind denies too.
+    #[must_use]
+    pub fn for_capacity(self) -> Self {
+        Settings { is_for_capacity: true, ..self.settings() }.into()
     }
 
     /// Denies a caller for `lockout` once a charge uses up its quota.
@@ -194,6 +205,35 @@ impl Rule {
 
     pub(crate) fn is_named(&self) -> bool {
         self.0.settings.is_named
+    }
+
+    pub(crate) fn is_for_capacity(&self) -> bool {
+        self.0.settings.is_for_capacity
+    }
+
+    pub(crate) fn has_own_count(&self) -> bool {
+        self.0.settings.has_own_count
+    }
+
+    /// The rule with the count that the application has for one caller, on the same counter.
+    #[cfg(feature = "rule-file")]
+    pub(crate) fn with_own_count(&self, count: u64) -> Result<Self, Error> {
+        let settings = Settings {
+            quota: self.quota().with_count(count)?,
+            has_own_count: true,
+            ..self.settings()
+        };
+        let (counter_hash, counter) = (self.counter_hash(), self.counter().clone());
+        Ok(Self(Arc::new(Inner { counter_hash, settings, counter, original: None })))
+    }
+
+    pub(crate) fn real_cost(&self) -> Option<&RealCost> {
+        self.0.settings.real_cost.as_ref()
+    }
+
+    #[cfg(feature = "rule-file")]
+    pub(crate) fn with_real_cost(self, real_cost: RealCost) -> Self {
+        Settings { real_cost: Some(real_cost), ..self.settings() }.into()
     }
 
     pub(crate) fn is_hidden(&self) -> bool {
@@ -321,6 +361,9 @@ impl Settings {
             relief: None,
             hidden: false,
             leased: false,
+            is_for_capacity: false,
+            has_own_count: false,
+            real_cost: None,
             lockout: Lockout::Off,
             #[cfg(feature = "calendar")]
             zone: None,

@@ -39,6 +39,8 @@ struct RuleTable {
     shadow: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     hidden: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    for_capacity: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     time_zone: Option<String>,
 }
@@ -67,6 +69,9 @@ impl RuleTable {
                 rule.refusal("a time zone needs the `calendar` feature of tower-redis-rate-limit")
             );
         }
+        if self.for_capacity {
+            rule = rule.for_capacity();
+        }
         if self.hidden {
             rule = rule.hidden();
         }
@@ -89,6 +94,7 @@ impl Serialize for Rule {
             leased: self.is_leased(),
             shadow: self.is_shadow(),
             hidden: self.is_hidden(),
+            for_capacity: self.is_for_capacity(),
             time_zone: self.zone_name().map(str::to_owned),
         }
         .serialize(serializer)
@@ -96,7 +102,7 @@ impl Serialize for Rule {
 }
 
 /// A rule is a quota's text, or a table of `quota` and any of `name`, `lockout` (such as `"15m"`),
-/// `blockable`, `leased`, `shadow`, `hidden` and `time_zone`.
+/// `blockable`, `leased`, `shadow`, `hidden`, `for_capacity` and `time_zone`.
 impl<'de> Deserialize<'de> for Rule {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(RuleVisitor)

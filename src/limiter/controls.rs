@@ -25,11 +25,20 @@ pub(crate) struct ListedRule {
     pub(crate) is_anchored: Option<bool>,
     /// It counts nothing, so `rule` only gives its name. A ban holds under it all the same.
     pub(crate) is_unlimited: bool,
+    /// The application can give a caller another count.
+    pub(crate) has_own_counts: bool,
 }
 
 impl ListedRule {
     pub(crate) fn new(rule: Rule, shape: KeyShape) -> Self {
-        Self { rule, shape, plan: None, is_anchored: Some(false), is_unlimited: false }
+        Self {
+            rule,
+            shape,
+            plan: None,
+            is_anchored: Some(false),
+            is_unlimited: false,
+            has_own_counts: false,
+        }
     }
 }
 

@@ -103,13 +103,16 @@ async fn locate(
     let note = note.and_then(|(text, _)| CallerNote::read(&text));
     let is_noted = note.is_some();
     let anchored = entries.iter().map(|entry| entry.listed.is_anchored);
-    let is_guess = !is_noted && anchored.clone().any(|it| it == Some(true));
+    let has_own_counts = entries.iter().any(|entry| entry.listed.has_own_counts);
+    let is_guess = !is_noted && (has_own_counts || anchored.clone().any(|it| it == Some(true)));
     let anchor = note
         .as_ref()
         .and_then(|it| it.anchor)
         .filter(|_| anchored.clone().any(|it| it != Some(false)));
 
-    if let Some(note) = note.filter(|_| rules.len() > 1) {
+    if let Some(own) = note.as_ref().filter(|it| it.is_own_count && has_own_counts) {
+        rules = vec![own.rule.clone()];
+    } else if let Some(note) = note.filter(|_| rules.len() > 1) {
         let of_plan = entries.iter().find(|it| note.plan.is_some() && it.listed.plan == note.plan);
         let is_chosen_by_application = entries.iter().any(|entry| entry.listed.plan.is_none());
         if let Some(entry) = of_plan {

@@ -85,19 +85,21 @@ pub(super) fn read_rule(written: Vec<Value>) -> Option<Rule> {
 }
 
 pub(super) fn write_listed(listed: &ListedRule) -> String {
-    let ListedRule { rule, shape, plan, is_anchored, is_unlimited } = listed;
-    json!([write_rule(rule), shape.to_string(), plan, is_anchored, is_unlimited]).to_string()
+    let ListedRule { rule, shape, plan, is_anchored, is_unlimited, has_own_counts } = listed;
+    json!([write_rule(rule), shape.to_string(), plan, is_anchored, is_unlimited, has_own_counts])
+        .to_string()
 }
 
 pub(super) fn read_listed(text: &str) -> Option<ListedRule> {
-    let (rule, shape, plan, is_anchored, is_unlimited): (_, String, _, _, _) =
-        fields::read(text, 5)?;
+    let (rule, shape, plan, is_anchored, is_unlimited, has_own_counts): (_, String, _, _, _, _) =
+        fields::read(text, 6)?;
     Some(ListedRule {
         rule: read_rule(rule)?,
         shape: KeyShape::new(shape),
         plan,
         is_anchored,
         is_unlimited,
+        has_own_counts,
     })
 }
 
@@ -106,16 +108,22 @@ pub(super) struct CallerNote {
     pub(super) rule: Rule,
     pub(super) anchor: Option<i64>,
     pub(super) plan: Option<String>,
+    pub(super) is_own_count: bool,
 }
 
 impl CallerNote {
     pub(super) fn write(&self) -> String {
-        json!([write_rule(&self.rule), self.anchor, self.plan]).to_string()
+        json!([write_rule(&self.rule), self.anchor, self.plan, self.is_own_count]).to_string()
     }
 
     pub(super) fn read(text: &str) -> Option<Self> {
-        let (rule, anchor, plan) = fields::read(text, 3)?;
-        Some(Self { rule: read_rule(rule)?, anchor, plan })
+        let (rule, anchor, plan, is_own_count): (_, _, _, Option<bool>) = fields::read(text, 4)?;
+        Some(Self {
+            rule: read_rule(rule)?,
+            anchor,
+            plan,
+            is_own_count: is_own_count == Some(true),
+        })
     }
 }
 

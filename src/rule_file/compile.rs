@@ -6,8 +6,8 @@ use foldhash::HashMap;
 use toml::Spanned;
 
 use super::{
-    Application,
-    fields::{grpc_method, host, method, statuses},
+    Application, OfRequest,
+    fields::{grpc_method, host, method, real_cost, statuses},
     keys::{self, CompositeKey},
     overlap::{self, Overlap},
     paths::{Pattern, Tree},
@@ -194,6 +194,17 @@ impl Compiler<'_> {
         let keys = read_each(Some(&written.key), |text| {
             CompositeKey::parse(text, address, self.application)
         })?;
+        let count_of = self.number(written.quota_from.as_ref())?;
+        if let Some(field) = written
+            .quota_from
+            .as_ref()
+            .filter(|_| default_rule.as_ref().is_none_or(|it| it.quota().count() == 0))
+        {
+            return Err(mistake(
+                field.span(),
+                "a caller's own count needs a period; give the rule a quota such as \"1,000/day\"",
+            ));
+        }
         let shape = keys::shape(&keys);
         let has_fallback = shape.has_fallback();
         let stand_in = default_rule.clone().unwrap_or_else(|| {
@@ -212,11 +223,26 @@ impl Compiler<'_> {
             has_fallback,
             missing_keys: Default::default(),
             stand_in,
-            costs: costs(written, &rules)?,
+            costs: costs(written, &rules, self.number(written.cost_from.as_ref())?)?,
+            count_of,
+            bad_counts: Default::default(),
             default_rule,
             plans,
             is_anchored: anchor.is_some(),
         })
+    }
+
+    /// The application's number that `field` names.
+    fn number(&self, field: Option<&Spanned<String>>) -> Result<Option<OfRequest<u64>>, Mistake> {
+        let numbers = &self.application.numbers;
+        let find = |name: &String| {
+            numbers.get(&name.trim().to_lowercase()).cloned().ok_or_else(|| {
+        Error::invalid(format_args!(
+            "the number {name:?} is not among those that the application has registered: {:?}", numbers.keys()
+        ))
+    })
+        };
+        field.map(|field| read(field, find)).transpose()
     }
 
     /// The rule for any plan that is not listed, and the rules of those that are.
@@ -279,11 +305,34 @@ fn rule(written: &RuleEntry, quota: &str) -> Result<Option<Rule>, Mistake> {
     if let Some(leased) = written.leased.as_ref().filter(|leased| *leased.get_ref()) {
         rule = read(leased, |_| rule.leased())?;
     }
+    if let Some(settle) = &written.settle {
+        if quota.algorithm().family() == Family::Slots {
+            return Err(mistake(
+                settle.span(),
+                "a request takes one slot, whatever it costs; remove this line",
+            ));
+        }
+        rule = rule.with_real_cost(read(settle, |text| real_cost(text))?);
+    }
+    match written.status.as_ref().map(|status| (*status.get_ref(), status.span())) {
+        None | Some((429, _)) => {}
+        Some((503, _)) => rule = rule.for_capacity(),
+        Some((_, span)) => {
+            return Err(mistake(
+                span,
+                "the status is 429, or 503 for a rule that protects capacity",
+            ));
+        }
+    }
     let rule = if written.shadow { rule.shadow() } else { rule };
     Ok(Some(if written.hidden { rule.hidden() } else { rule }))
 }
 
-fn costs(written: &RuleEntry, rules: &[&Rule]) -> Result<Costs, Mistake> {
+fn costs(
+    written: &RuleEntry,
+    rules: &[&Rule],
+    supplied: Option<OfRequest<u64>>,
+) -> Result<Costs, Mistake> {
     let fitting = |cost: &u64| {
         for quota in rules.iter().map(|rule| rule.quota()).filter(|quota| quota.count() > 0) {
             if quota.algorithm().family() == Family::Slots && *cost != 1 {
@@ -300,7 +349,7 @@ fn costs(written: &RuleEntry, rules: &[&Rule]) -> Result<Costs, Mistake> {
         Ok(*cost)
     };
     let usual = written.cost.as_ref().map_or(Ok(1), |cost| read(cost, fitting))?;
-    let mut costs = Costs { usual, higher: None, lower: Vec::new() };
+    let mut costs = Costs { supplied, usual, higher: None, lower: Vec::new() };
     for (path, cost) in &written.costs {
         match read(cost, |cost| Ok((Pattern::parse(path.trim())?, fitting(cost)?)))? {
             (pattern, cost) if cost >= usual => {

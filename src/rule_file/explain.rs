@@ -55,7 +55,7 @@ pub(super) fn explain(rules: &RuleSet, request: &Parts, application: &Applicatio
             name: entry.name.clone(),
             line: entry.line,
             reason,
-            rule: entry.rule_for(request, application).cloned(),
+            rule: entry.rule_for(request, application),
             key: super::keys::first_present(&entry.keys, request, pattern),
             cost: entry.costs.of(request),
         }

@@ -2,10 +2,10 @@
 
 use std::ops::RangeInclusive;
 
-use http::Method;
+use http::{HeaderName, Method};
 
 use super::{paths::Pattern, rule_set::plain_host};
-use crate::model::Error;
+use crate::model::{Error, RealCost};
 
 const METHODS: [&str; 17] = [
     "GET",
@@ -55,6 +55,21 @@ pub(super) fn grpc_method(text: &str) -> Result<Pattern, Error> {
         )));
     }
     Pattern::parse(&format!("/{service}/{method}"))
+}
+
+pub(super) fn real_cost(text: &str) -> Result<RealCost, Error> {
+    let text = text.trim().to_ascii_lowercase();
+    let (kind, name) = text.split_once(':').unwrap_or((&text, ""));
+    match (kind.trim().replace(['_', ' '], "-").as_str(), name.trim()) {
+        ("header" | "trailer", name) if HeaderName::try_from(name).is_ok() => {
+            Ok(RealCost::Header(name.into()))
+        }
+        ("response-bytes", "") => Ok(RealCost::ResponseBytes),
+        ("milliseconds", "") => Ok(RealCost::Milliseconds),
+        _ => Err(Error::invalid(format_args!(
+            "{text:?} is no source of a cost; write header:NAME, response-bytes or milliseconds"
+        ))),
+    }
 }
 
 pub(super) fn statuses(value: &toml::Value) -> Result<RangeInclusive<u16>, Error> {

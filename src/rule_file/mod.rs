@@ -52,12 +52,13 @@ type OfRequest<T> = Arc<dyn Fn(&Parts) -> Option<T> + Send + Sync>;
 #[derive(Clone, Default)]
 struct Application {
     keys: BTreeMap<String, Arc<dyn KeyExtractor>>,
+    numbers: BTreeMap<String, OfRequest<u64>>,
     plans: Vec<String>,
     plan_of: Option<OfRequest<String>>,
     anchor_of: Option<OfRequest<SystemTime>>,
 }
 
-/// Registers the keys, plans and billing dates that a [`RuleFile`] may name.
+/// Registers the keys, numbers, plans and billing dates that a [`RuleFile`] may name.
 #[derive(Clone, Default)]
 #[must_use]
 pub struct RuleFileBuilder(Application);
@@ -66,6 +67,18 @@ impl RuleFileBuilder {
     /// Lets the file write `key = "<name>"`. Under a built-in name such as `ip`, it replaces that key.
     pub fn key(mut self, name: impl AsRef<str>, extractor: impl KeyExtractor) -> Self {
         self.0.keys.insert(name.as_ref().trim().to_lowercase(), Arc::new(extractor));
+        self
+    }
+
+    /// Lets the file write `cost_from = "<name>"`, for a request's cost or estimate, or
+    /// `quota_from = "<name>"`, for its caller's count in place of the plan's. Where `number_of` gives
+    /// none, the file's own cost or count applies.
+    pub fn number(
+        mut self,
+        name: impl AsRef<str>,
+        number_of: impl Fn(&Parts) -> Option<u64> + Send + Sync + 'static,
+    ) -> Self {
+        self.0.numbers.insert(name.as_ref().trim().to_lowercase(), Arc::new(number_of));
         self
     }
 
@@ -199,6 +212,7 @@ impl fmt::Debug for RuleFileBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RuleFileBuilder")
             .field("keys", &self.0.keys.keys())
+            .field("numbers", &self.0.numbers.keys())
             .field("plans", &self.0.plans)
             .finish_non_exhaustive()
     }

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use smallvec::SmallVec;
 
 use super::{
-    Application,
+    Application, OfRequest,
     keys::{CompositeKey, all_present, first_present},
     paths::{Pattern, Tree, for_each_reading},
 };
@@ -18,6 +18,7 @@ use crate::{
     middleware::{MissingKeys, Served},
     model::{Check, KeyShape, PendingDecision, Rule},
     rejection::Rejection,
+    telemetry::Throttle,
 };
 
 pub(super) struct RuleSet {
@@ -64,10 +65,15 @@ pub(super) struct CompiledRule {
     pub(super) default_rule: Option<Rule>,
     pub(super) plans: HashMap<String, Option<Rule>>,
     pub(super) is_anchored: bool,
+    /// Gives a caller's own count, in place of its plan's.
+    pub(super) count_of: Option<OfRequest<u64>>,
+    pub(super) bad_counts: Throttle,
     pub(super) costs: Costs,
 }
 
 pub(super) struct Costs {
+    /// The application's own figure comes before all of the file's.
+    pub(super) supplied: Option<OfRequest<u64>>,
     pub(super) usual: u64,
     /// These match generously, and the highest counts.
     pub(super) higher: Option<Tree<u64>>,
@@ -165,15 +171,29 @@ impl CompiledRule {
     }
 
     /// `None` if the request's plan is unlimited.
-    pub(super) fn rule_for(&self, request: &Parts, application: &Application) -> Option<&Rule> {
+    pub(super) fn rule_for(&self, request: &Parts, application: &Application) -> Option<Rule> {
         let plan_of = application.plan_of.as_ref().filter(|_| !self.plans.is_empty());
         let listed = plan_of.and_then(|plan_of| self.plans.get(&plan_of(request)?));
-        listed.unwrap_or(&self.default_rule).as_ref()
+        let of_plan = listed.unwrap_or(&self.default_rule).as_ref();
+        let Some(count) = self.count_of.as_ref().and_then(|count_of| count_of(request)) else {
+            return of_plan.cloned();
+        };
+
+        // A plan that is unlimited or denied has no period of its own.
+        let model =
+            of_plan.filter(|rule| rule.quota().count() > 0).or(self.default_rule.as_ref())?;
+        let own = model.with_own_count(count).inspect_err(|cause| {
+    if self.bad_counts.is_due() {
+        tracing::warn!(rule = self.name, count, %cause, "a caller's own count is refused, so its plan's applies");
+    }
+});
+        own.ok().or_else(|| of_plan.cloned())
     }
 
     fn listed(&self) -> Vec<ListedRule> {
         let usual = ListedRule {
             is_anchored: Some(self.is_anchored),
+            has_own_counts: self.count_of.is_some(),
             is_unlimited: self.default_rule.is_none(),
             ..ListedRule::new(self.stand_in.clone(), self.shape.clone())
         };
@@ -194,21 +214,23 @@ impl CompiledRule {
         controls: Option<&dyn Controls>,
     ) -> Result<Option<Check>, Rejection> {
         let (pattern, rule) = (&self.paths[found.path], self.rule_for(request, application));
-        let key = rule.map(|_| first_present(&self.keys, request, pattern));
+        let key = rule.as_ref().map(|_| first_present(&self.keys, request, pattern));
         // No other key, missing key or unlimited plan is a way around a ban. The check spends nothing,
         // in case the ban is lifted before it is decided.
         let may_dodge = self.has_fallback || !matches!(key, Some(Ok(_)));
         let controls_of_bans = controls.filter(|_| may_dodge && !self.stand_in.is_shadow());
         let all_keys = || all_present(&self.keys, request, pattern);
         if let Some(banned) = controls_of_bans.and_then(|it| it.first_banned(&all_keys)) {
-            return Ok(Some(Check::new(rule.unwrap_or(&self.stand_in), banned).with_cost(0)));
+            return Ok(Some(
+                Check::new(rule.as_ref().unwrap_or(&self.stand_in), banned).with_cost(0),
+            ));
         }
         let key = || key.unwrap_or_else(|| first_present(&self.keys, request, pattern));
         let check = match (rule, self.default_rule.as_ref().zip(controls)) {
             (Some(rule), _) => match key() {
                 Ok(key) => Check::new(rule, key),
                 Err(rejection) => {
-                    let rules = std::slice::from_ref(rule);
+                    let rules = std::slice::from_ref(&rule);
                     return self.missing_keys.report(rules, rejection, controls).map(|()| None);
                 }
             },
@@ -230,6 +252,9 @@ impl CompiledRule {
 
 impl Costs {
     pub(super) fn of(&self, request: &Parts) -> u64 {
+        if let Some(cost) = self.supplied.as_ref().and_then(|cost_of| cost_of(request)) {
+            return cost;
+        }
         let mut highest = None;
         if let Some(higher) = &self.higher {
             for path in paths(request) {

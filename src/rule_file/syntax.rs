@@ -49,6 +49,10 @@ pub(super) struct RuleEntry {
     pub(super) cost: Option<Spanned<u64>>,
     #[serde(default)]
     pub(super) costs: BTreeMap<String, Spanned<u64>>,
+    pub(super) cost_from: Option<Spanned<String>>,
+    pub(super) quota_from: Option<Spanned<String>>,
+    pub(super) settle: Option<Spanned<String>>,
+    pub(super) status: Option<Spanned<u16>>,
     pub(super) refund: Option<Spanned<Vec<toml::Value>>>,
     pub(super) lockout: Option<Spanned<String>>,
     pub(super) leased: Option<Spanned<bool>>,

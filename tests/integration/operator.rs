@@ -223,7 +223,7 @@ async fn keys_and_values_are_as_documented_and_all_expire() {
     assert_eq!(members("rules"), [r#"["api","0/day",false,null,null]"#]);
     assert_eq!(
         members("caller:api:fw86400000:t:eve"),
-        [r#"[["api","0/day",false,null,null],1800057600000,null]"#]
+        [r#"[["api","0/day",false,null,null],1800057600000,null,false]"#]
     );
     assert_eq!(members("requests:api:fw86400000:30000960"), ["t:eve"]);
     assert_eq!(members("denials:api:fw86400000:30000960"), ["t:eve"]);
@@ -234,7 +234,7 @@ async fn keys_and_values_are_as_documented_and_all_expire() {
         serde_json::from_str(members("instances").last().unwrap()).unwrap();
     assert_eq!(
         members(&format!("rules:{rule_set}")),
-        [r#"[["api","0/day",false,null,null],"custom",null,true,false]"#]
+        [r#"[["api","0/day",false,null,null],"custom",null,true,false,false]"#]
     );
     let score: u64 = redis.run(r#"ZSCORE rl:v1:~ops:{all}:rules ["api","0/day",false,null,null]"#);
     assert_eq!(score, START - 10_001);

@@ -233,6 +233,9 @@ pub(crate) struct File {
     /// The names of the keys that the application adds, with commas between them
     #[arg(long, value_delimiter = ',')]
     pub(crate) keys: Vec<String>,
+    /// The names of the numbers that the application adds, with commas between them
+    #[arg(long, value_delimiter = ',')]
+    pub(crate) numbers: Vec<String>,
     /// The names of the application's plans, with commas between them
     #[arg(long, value_delimiter = ',')]
     pub(crate) plans: Vec<String>,

@@ -77,9 +77,12 @@ fn load(file: &File, plan: Option<String>) -> Result<RuleFile> {
         let caller = name.clone();
         builder = builder.key(name, key::from_fn(move |_: &Parts| Some(caller.clone())));
     }
+    for name in &file.numbers {
+        builder = builder.number(name, |_| None);
+    }
     builder.watch(&file.file).map_err(|error| {
         if error.to_string().contains("register") {
-            anyhow!("{error}\nKeys and plans that the application adds go in --keys and --plans.")
+            anyhow!("{error}\nWhat the application adds goes in --keys, --numbers and --plans.")
         } else {
             error.into()
         }

@@ -184,7 +184,7 @@ impl Instance {
 fn summarize(seen: Seen, now: u64) -> (Vec<Write>, Vec<Check>) {
     let sighting = |check: &Check, score| (Sighting::write(&check.rule, &check.key), score);
     let (mut writes, mut composites) = (Vec::new(), Vec::new());
-    let mut checks: Vec<Check> = seen.anchored.into_values().collect();
+    let mut checks: Vec<Check> = seen.special.into_values().collect();
     for tally in seen.rules.into_values() {
         let (requests, denials) = (tally.requests.ranked(), tally.denials.ranked());
         for (kind, ranked) in [(REQUESTS, &requests), (DENIALS, &denials)] {

@@ -99,7 +99,8 @@ impl RuleSet {
     /// Whether an operator who knows this set would expect such a check.
     fn explains(&self, check: &Check) -> bool {
         self.on_counter_of(&check.rule).any(|listed| {
-            listed.rule == *check.rule.original()
+            let rule = check.rule.original();
+            (listed.rule == *rule || (listed.has_own_counts && rule.has_own_count()))
                 && (check.anchor.is_none() || listed.is_anchored == Some(true))
                 && reach::relation(&listed.shape, &check.key.clone().into()) != Relation::Unrelated
         })
@@ -200,14 +201,23 @@ impl Publisher {
         let rule = check.rule.original();
         let known = || self.sets().flat_map(|set| set.on_counter_of(rule));
         let is_told = |listed: &ListedRule| {
-            listed.rule == *rule && listed.is_anchored != Some(true) && listed.plan.is_none()
+            listed.rule == *rule
+                && listed.is_anchored != Some(true)
+                && listed.plan.is_none()
+                && !listed.has_own_counts
         };
         if known().all(is_told) {
             return None;
         }
         let plan =
             known().find(|listed| listed.rule == *rule).and_then(|listed| listed.plan.clone());
-        let member = CallerNote { rule: rule.clone(), anchor: check.anchor, plan }.write();
+        let member = CallerNote {
+            rule: rule.clone(),
+            anchor: check.anchor,
+            plan,
+            is_own_count: rule.has_own_count(),
+        }
+        .write();
         let (hash, needed_until) = (HASHER.hash_one(&member), usage_end(check, now));
         let last = self.noted.get(&check.counter_hash);
         if last.is_some_and(|(last, serves_until)| *last == hash && *serves_until > now) {

@@ -32,8 +32,8 @@ struct Shard(Mutex<Seen>);
 pub(super) struct Seen {
     /// By the hash of the rule's counter.
     pub(super) rules: HashMap<u64, RuleTally>,
-    /// An operator needs every anchor, and not only those of the busy. By the check's counter hash.
-    pub(super) anchored: HashMap<u64, Check>,
+    /// An operator needs every anchor and own count, and not only those of the busy. By the check's counter hash.
+    pub(super) special: HashMap<u64, Check>,
     /// Each with how long it was locked out for, by the check's counter hash.
     pub(super) locked_out: HashMap<u64, (Check, u64)>,
 }
@@ -55,11 +55,12 @@ impl Tally {
             static SHARD: usize = THREADS.fetch_add(1, Ordering::Relaxed) % SHARDS;
         }
         let mut seen = self.0[SHARD.try_with(|shard| *shard).unwrap_or(0)].0.lock();
-        let Seen { rules, anchored, locked_out } = &mut *seen;
+        let Seen { rules, special, locked_out } = &mut *seen;
         for outcome in decision.outcomes() {
             let (check, known) = (outcome.check(), rules.len());
-            if check.anchor.is_some() && anchored.len() < MAX_CHECKS {
-                anchored.entry(check.counter_hash).or_insert_with(|| check.clone());
+            if (check.anchor.is_some() || check.rule.has_own_count()) && special.len() < MAX_CHECKS
+            {
+                special.entry(check.counter_hash).or_insert_with(|| check.clone());
             }
             if outcome.locked_ms > 0 && locked_out.len() < MAX_CHECKS {
                 locked_out
@@ -82,7 +83,7 @@ impl Tally {
     pub(super) fn take(&self) -> Seen {
         let mut all = Seen::default();
         for seen in self.0.iter().map(|shard| std::mem::take(&mut *shard.0.lock())) {
-            all.anchored.extend(seen.anchored);
+            all.special.extend(seen.special);
             all.locked_out.extend(seen.locked_out);
             for (rule, tally) in seen.rules {
                 let sum = all.rules.entry(rule).or_default();

@@ -98,6 +98,8 @@ async fn scrape_has_what_the_alerts_need_from_the_start_and_counts_right() -> an
         [&tight, &loose].map(Rule::clone),
         Header::new("x-user")?,
     );
+    let streams = rule("streams", "1 concurrent");
+    let _slots_layer = RedisRateLimitLayer::new(&limiter, &streams, Header::new("x-user")?);
     let path = redis.folder.path().join("limits.toml");
     fs::write(&path, RULES)?;
     let file = RuleFile::builder().watch(&path)?;
@@ -178,6 +180,32 @@ async fn scrape_has_what_the_alerts_need_from_the_start_and_counts_right() -> an
         tower::ServiceExt::oneshot(app, http::Request::new(axum::body::Body::empty())).await?;
     assert_eq!(response.status(), 400);
     Scrape::of(&handle).has("missing_keys_total", &[("rule", "tight"), ("mode", "enforced")], 1);
+
+    // Units follow the real cost, and a caller is waiting until it has its slot.
+    let tokens = rule("tokens", "1000/day");
+    for real in [30, 250] {
+        let decision = limiter.check_all([Check::new(&tokens, "grace").with_cost(100)]).await?;
+        limiter.meter(&decision, "tokens")?.add(real);
+    }
+    let slot = limiter.check(&streams, "grace").await?;
+    let waiter = limiter.clone();
+    let waiter =
+        tokio::spawn(
+            async move { waiter.acquire(streams, "grace", Duration::from_secs(60)).await },
+        );
+    while !handle.render().contains("rate_limit_waiting 1") {
+        assert!(!waiter.is_finished());
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    Scrape::of(&handle).has("slots_held", &[("rule", "streams")], 1);
+    drop(slot);
+    assert!(waiter.await??.is_allowed());
+    let scrape = Scrape::of(&handle);
+    scrape.has("units_total", &[("rule", "tokens")], 350);
+    scrape.has("units_refunded_total", &[("rule", "tokens")], 70);
+    scrape.has("slots_held", &[("rule", "streams")], 0);
+    scrape.has("waiting", &[], 0);
+    scrape.has("wait_seconds_count", &[], 1);
 
     // A quota for each customer makes no series for each.
     for count in 1..=150 {

@@ -23,6 +23,7 @@ mod leases;
 mod ledger;
 mod local_limiting;
 mod lockouts;
+mod meters;
 mod observing;
 mod on_call;
 mod operator;

@@ -135,6 +135,7 @@ impl Fleet<'_> {
             Operation::Peek(counter) => drop(limiter.peek_all([self.check_of(counter)]).await),
             Operation::Refund { back } => return self.settle(at, back, None).await,
             Operation::Settle { back, cost } => return self.settle(at, back, Some(cost)).await,
+            Operation::Meter { back, peak, cost } => self.meter(at, back, peak, cost).await,
             Operation::Block(counter, span) if self.rules[counter.rule].lockout.is_some() => {
                 let check = self.check_of(counter);
                 drop(limiter.block(check.rule(), check.key(), ms(span)).await);
@@ -246,6 +247,38 @@ impl Fleet<'_> {
             self.note_settlement(at, index, cost.unwrap_or(0));
         }
         result.map_err(|error| format!("a settlement failed: {error}"))
+    }
+
+    /// Meters the first rule of an admission.
+    async fn meter(&mut self, at: usize, back: usize, peak: u64, cost: u64) {
+        let member = &mut self.members[at];
+        let Some(Admission { decision, charges }) = member.admitted.iter_mut().rev().nth(back)
+        else {
+            return;
+        };
+        let Some(&index) = charges.first() else { return };
+        let Charge { counter, cost: estimate, .. } = self.model.charges[index];
+        let Ok(meter) = member.limiter.meter(decision, &counter.rule.to_string()) else {
+            return assert_eq!(self.rules[counter.rule].algorithm, Concurrency);
+        };
+        charges.remove(0);
+        meter.add(peak);
+        drop(member.limiter.flush(ms(0)).await);
+        meter.set(cost);
+        drop(meter);
+        // Nothing awaits a meter's settlement, but a peek comes after it.
+        let limiter = member.limiter.clone();
+        drop(limiter.peek_all([self.check_of(counter)]).await);
+
+        if peak <= estimate.max(cost) {
+            return self.note_settlement(at, index, cost);
+        }
+        self.note_settlement(at, index, peak);
+        self.note_settlement(at, self.model.charges.len() - 1, cost.saturating_sub(estimate));
+
+        if cost < estimate {
+            self.note_settlement(at, index, cost);
+        }
     }
 
     fn note_settlement(&mut self, at: usize, index: usize, real: u64) {

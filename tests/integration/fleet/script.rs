@@ -67,6 +67,12 @@ pub(super) enum Operation {
         back: usize,
         cost: u64,
     },
+    /// Settles by a meter, which is flushed at its `peak` before it is set to `cost`.
+    Meter {
+        back: usize,
+        peak: u64,
+        cost: u64,
+    },
     Block(Counter, u64),
     Reset(Counter),
     /// Cuts the link to the caller's server.
@@ -162,18 +168,19 @@ fn operation() -> impl Strategy<Value = Operation> {
         vec![first, second]
     });
     prop_oneof![
-        34 => part().prop_map(|part| Operation::Check(vec![part])),
-        8 => both_rules.prop_map(Operation::Check),
-        2 => counter().prop_map(Operation::Rush),
-        4 => counter().prop_map(Operation::Peek),
-        9 => (0..3_usize).prop_map(|back| Operation::Refund { back }),
-        9 => (0..3_usize, 0..9_u64).prop_map(|(back, cost)| Operation::Settle { back, cost }),
-        3 => (counter(), 1..90_000_u64).prop_map(|(counter, span)| Operation::Block(counter, span)),
-        3 => counter().prop_map(Operation::Reset),
-        7 => mostly_first(CALLERS).prop_map(|caller| Operation::Cut { caller }),
-        6 => mostly_first(CALLERS).prop_map(|caller| Operation::LoseReply { caller }),
-        6 => prop::bool::ANY.prop_map(|flushes| Operation::Mend { flushes }),
-    ]
+            34 => part().prop_map(|part| Operation::Check(vec![part])),
+            8 => both_rules.prop_map(Operation::Check),
+            2 => counter().prop_map(Operation::Rush),
+            4 => counter().prop_map(Operation::Peek),
+            9 => (0..3_usize).prop_map(|back| Operation::Refund { back }),
+            9 => (0..3_usize, 0..9_u64).prop_map(|(back, cost)| Operation::Settle { back, cost }),
+            6 => (0..3_usize, 0..9_u64, 0..9_u64).prop_map(|(back, peak, cost)| Operation::Meter { back, peak, cost }),
+    3 => (counter(), 1..90_000_u64).prop_map(|(counter, span)| Operation::Block(counter, span)),
+            3 => counter().prop_map(Operation::Reset),
+            7 => mostly_first(CALLERS).prop_map(|caller| Operation::Cut { caller }),
+            6 => mostly_first(CALLERS).prop_map(|caller| Operation::LoseReply { caller }),
+            6 => prop::bool::ANY.prop_map(|flushes| Operation::Mend { flushes }),
+        ]
 }
 
 fn counter() -> impl Strategy<Value = Counter> {

@@ -39,6 +39,7 @@ mod remembering;
 mod rule_file;
 mod scripts;
 mod sentinel;
+mod settling;
 mod sharding;
 mod slots;
 mod stalls;

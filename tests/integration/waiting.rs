@@ -1,5 +1,7 @@
 use tokio::task::JoinHandle;
-use tower_redis_rate_limit::{Decision, RateLimiter, RedisRateLimitLayer, Rule, key::Global};
+use tower_redis_rate_limit::{
+    Check, Decision, RateLimiter, RedisRateLimitLayer, Rule, key::Global,
+};
 
 use crate::support::*;
 
@@ -144,6 +146,150 @@ async fn layer_holds_requests_for_a_leaky_bucket_or_when_told_to_wait() {
                 [200, 200, 200, 429]
             );
         }
+    })
+    .await;
+}
+
+fn wait_for<const N: usize>(limiter: &RateLimiter, checks: [Check; N]) -> JoinHandle<Decision> {
+    let limiter = limiter.clone();
+    tokio::spawn(async move { limiter.acquire_all(checks, HOUR).await.unwrap() })
+}
+
+async fn passed<T>(limiter: &RateLimiter, waiters: &[JoinHandle<T>]) -> usize {
+    done(limiter, waiters).await.into_iter().filter(|is_done| *is_done).count()
+}
+
+#[tokio::test]
+async fn higher_count_on_one_counter_is_a_reserve_that_batch_work_leaves() {
+    on_each_store(async |limiter, clock| {
+        let [urgent, batch] =
+            [20, 10].map(|burst| rule(&format!("20/s token-bucket burst={burst}")));
+        let backlog: Vec<_> = (0..300).map(|_| acquire(&limiter, &batch, 60_000)).collect();
+        assert_eq!(passed(&limiter, &backlog).await, 10);
+        let calls: Vec<_> = (0..10).map(|_| acquire(&limiter, &urgent, 60_000)).collect();
+        assert_eq!(passed(&limiter, &calls).await, 10);
+
+        for _ in 0..20 {
+            clock.advance(ms(50));
+            done(&limiter, &backlog).await;
+        }
+        assert_eq!(passed(&limiter, &backlog).await, 20, "batch work uses what is idle");
+        backlog.iter().for_each(JoinHandle::abort);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn large_cost_does_not_starve_behind_small_ones_in_any_line() {
+    on_each_store(async |limiter, clock| {
+        for (quota, step) in [("10/s token-bucket", 100), ("10/s sliding-log", 500), ("10/s", 500)]
+        {
+            for is_in_same_line in [true, false] {
+                let shared = Check::new(rule(quota), is_in_same_line.to_string());
+                let own = |name: &str| {
+                    Check::new(rule("1000/day"), if is_in_same_line { "all" } else { name })
+                };
+                let small = || wait_for(&limiter, [shared.clone(), own("small")]);
+                let mut others: Vec<_> = (0..12).map(|_| small()).collect();
+                done(&limiter, &others).await;
+
+                let large = [wait_for(&limiter, [shared.clone().with_cost(10), own("large")])];
+                for _ in 0..4_000 / step {
+                    others.extend((0..step / 50).map(|_| small()));
+                    done(&limiter, &others).await;
+                    clock.advance(ms(step));
+                }
+                assert_eq!(done(&limiter, &large).await, [true], "{quota} {is_in_same_line}");
+                others.iter().for_each(JoinHandle::abort);
+            }
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn small_cost_uses_what_a_large_one_leaves_of_a_fixed_window() {
+    on_each_store(async |limiter, clock| {
+        let costing = |cost| wait_for(&limiter, [Check::new(rule("10/s"), Global).with_cost(cost)]);
+        let mut waiters = vec![costing(6), costing(10)];
+        assert_eq!(done(&limiter, &waiters).await, [true, false]);
+        waiters.extend([costing(4), costing(1)]);
+        assert_eq!(done(&limiter, &waiters).await, [true, false, true, false]);
+        clock.advance(ms(1_000));
+        assert_eq!(done(&limiter, &waiters).await, [true, true, true, false]);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn head_that_waits_for_its_own_quota_holds_up_nobody_else() {
+    on_each_store(async |limiter, clock| {
+        let job = |tenant| {
+            wait_for(
+                &limiter,
+                [
+                    Check::new(rule("1/s token-bucket"), Global),
+                    Check::new(rule("1/minute"), tenant),
+                ],
+            )
+        };
+        let spent = [job("a"), job("a")];
+        assert_eq!(done(&limiter, &spent).await, [true, false]);
+        for tenant in ["b", "c", "d"] {
+            let other = [job(tenant)];
+            done(&limiter, &other).await;
+            clock.advance(ms(1_000));
+            assert_eq!(done(&limiter, &other).await, [true]);
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn tenants_take_turns() {
+    on_each_store(async |limiter, clock| {
+        let rule = rule("50/s token-bucket burst=1");
+        let jobs = |tenant, count| -> Vec<_> {
+            (0..count)
+                .map(|_| wait_for(&limiter, [Check::new(&rule, Global).with_tenant(tenant)]))
+                .collect()
+        };
+        let mut backlog = jobs("large", 2);
+        done(&limiter, &backlog).await;
+        backlog.extend(jobs("large", 10_000));
+        done(&limiter, &backlog).await;
+        let others = ["b", "c"].map(|tenant| jobs(tenant, 10));
+        done(&limiter, &backlog).await;
+
+        for expected in [[2, 0, 0], [2, 1, 0], [2, 1, 1], [3, 1, 1], [3, 2, 1]] {
+            clock.advance(ms(20));
+            let mut counts = Vec::new();
+            for tenant in [&backlog, &others[0], &others[1]] {
+                counts.push(passed(&limiter, tenant).await);
+            }
+            assert_eq!(counts, expected);
+        }
+        backlog.iter().for_each(JoinHandle::abort);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn room_that_is_given_back_goes_to_waiters_at_once() {
+    on_each_store(async |limiter, _| {
+        let [urgent, batch] = ["100/minute", "50/minute"].map(rule);
+        let meter = limiter.meter(&spend(&limiter, &urgent, "all", 100).await, "api").unwrap();
+        let waiters = [&batch, &urgent].map(|rule| wait_for(&limiter, [Check::new(rule, "all")]));
+        assert_eq!(done(&limiter, &waiters).await, [false, false]);
+        meter.add(10);
+        drop(meter);
+        assert_eq!(done(&limiter, &waiters).await, [true, true]);
+
+        let slot = limiter.check(rule("1 concurrent"), Global).await.unwrap();
+        let next = [acquire(&limiter, &rule("1 concurrent"), 9_000)];
+        assert_eq!(done(&limiter, &next).await, [false]);
+        drop(slot);
+        assert_eq!(done(&limiter, &next).await, [true]);
     })
     .await;
 }

@@ -182,27 +182,6 @@ async fn login_allows_five_guesses_and_refuses_without_redis() {
 }
 
 #[tokio::test]
-async fn token_budget_settles_down_and_into_debt() {
-    let redis = Redis::start();
-    let pair = Example::pair("token_budget", &[("REDIS_URL", &redis.url())]).await;
-    let chat = |instance: usize, api_key: &str, tokens: u64| {
-        status(
-            client()
-                .post(format!("{}/chat?tokens={tokens}", pair[instance].url))
-                .header("x-api-key", api_key),
-        )
-    };
-    for turn in 0..50 {
-        assert_eq!(
-            chat(turn % 2, "thrifty", 10).await,
-            200,
-            "twice what the estimates alone allow"
-        );
-    }
-    assert_eq!([chat(0, "lavish", 500_000).await, chat(1, "lavish", 1).await], [200, 429]);
-}
-
-#[tokio::test]
 async fn outbound_workers_share_the_rate_and_the_vendors_pause() {
     let (redis, calls) = (Redis::start(), Arc::new(Mutex::new(Vec::new())));
     let record = calls.clone();

@@ -13,6 +13,7 @@ mod examples;
 mod faults;
 mod fleet;
 mod format;
+mod gateway;
 mod grpc;
 mod headers;
 mod hooks;

@@ -13,6 +13,7 @@ pages! {
     calendar: "calendar.md",
     connecting: "connecting.md",
     from_tower_governor: "from-tower-governor.md",
+    gateways: "gateways.md",
     grpc: "grpc.md",
     keys: "keys.md",
     on_call: "on-call.md",

@@ -25,6 +25,8 @@ pub(super) type Ticket = u64;
 /// For a caller that is at the head of no line.
 pub(super) const NO_TICKET: Ticket = Ticket::MAX;
 
+const MAX_PASSED_OVER: usize = 256;
+
 /// The highest limit comes first, and then the earliest ticket.
 type Rank = (Reverse<u64>, Ticket);
 
@@ -35,18 +37,31 @@ pub(super) struct Heads {
     /// Spares refunds the lock while nobody waits.
     count: AtomicUsize,
     last_ticket: AtomicU64,
+/// Each rises when room is made on a counter that hashes to it.
+wakes: [AtomicU64; 32],
 }
 
 #[derive(Default)]
 struct Sleepers {
-    alarms: BTreeMap<Rank, Arc<Notify>>,
+    /// Each with the cost that its head needs room for.
+alarms: BTreeMap<Rank, (u64, Arc<Notify>)>,
     reservations: BTreeMap<Rank, Reservation>,
 }
 
 struct Reservation {
     from_us: u64,
+/// When its head will try again.
+retry_us: u64,
     /// Nothing is sent. Dropping it ends the wait of those who stand back.
     end: watch::Sender<()>,
+}
+
+/// Another's reservation.
+pub(super) struct Reserved {
+    pub(super) counter_hash: u64,
+    pub(super) retry_us: u64,
+    /// It closes when the reservation ends.
+    pub(super) end: watch::Receiver<()>,
 }
 
 /// A head's entry under the counter that it waits for, until it is dropped.
@@ -66,28 +81,35 @@ impl Heads {
     pub(super) fn enter(&self, check: &Check, ticket: Ticket) -> Sleeper<'_> {
         let (counter_hash, alarm) = (check.counter_hash, Arc::new(Notify::new()));
         let rank = (Reverse(check.rule.original().quota().capacity()), ticket);
-        self.counters.lock().entry(counter_hash).or_default().alarms.insert(rank, alarm.clone());
-        self.count.fetch_add(1, Ordering::Relaxed);
+        self.counters.lock().entry(counter_hash).or_default().alarms.insert(rank, (check.cost, alarm.clone()));
+        self.count.fetch_add(1, Ordering::SeqCst);
         Sleeper { heads: self, counter_hash, rank, alarm }
     }
 
     /// Tells the first of the heads that wait for this counter to try again now.
     pub(super) fn wake(&self, counter_hash: u64) {
-        if self.count.load(Ordering::Relaxed) > 0
+self.wakes[counter_hash as usize % self.wakes.len()].fetch_add(1, Ordering::SeqCst);
+        if self.count.load(Ordering::SeqCst) > 0
             && let Some(sleepers) = self.counters.lock().get(&counter_hash)
-            && let Some(alarm) = sleepers.alarms.values().next()
+            && let Some((_, alarm)) = sleepers.alarms.values().next()
         {
             alarm.notify_one();
         }
     }
 
-    /// A reservation that the caller must stand back for. The receiver closes when that ends.
+    /// Changes whenever room is made for `pending`, so that a head can tell if it has missed that.
+pub(super) fn wakes_of(&self, pending: &PendingDecision) -> u64 {
+    let of = |check: &Check| self.wakes[check.counter_hash as usize % self.wakes.len()].load(Ordering::SeqCst);
+    pending.checks().map(of).fold(0, u64::wrapping_add)
+}
+
+/// A reservation that the caller must stand back for.
     pub(super) fn reservation_ahead(
         &self,
         pending: &PendingDecision,
         ticket: Ticket,
         now_us: u64,
-    ) -> Option<watch::Receiver<()>> {
+    ) -> Option<Reserved> {
         if self.count.load(Ordering::Relaxed) == 0 {
             return None;
         }
@@ -95,16 +117,24 @@ impl Heads {
         pending.checks().filter(|check| !check.rule.is_shadow()).find_map(|check| {
             let own = (Reverse(check.rule.original().quota().capacity()), ticket);
             let mut ahead = counters.get(&check.counter_hash)?.reservations.range(..own).rev();
-            ahead.find(|(_, it)| it.from_us <= now_us).map(|(_, it)| it.end.subscribe())
+            ahead.find(|(_, it)| it.from_us <= now_us).map(|(_, it)| Reserved { counter_hash: check.counter_hash, retry_us: it.retry_us, end: it.end.subscribe() })
         })
     }
 }
 
 impl Sleeper<'_> {
-    /// Replaces any earlier reservation, so those who stand back look again.
-    pub(super) fn reserve(&self, from_us: u64) {
+    /// Offers room that was too small for `cost` to the next head that needs less.
+pub(super) fn pass_on(&self, cost: u64) {
+    if let Some(sleepers) = self.heads.counters.lock().get(&self.counter_hash) {
+        let mut later = sleepers.alarms.range(self.rank..).skip(1).take(MAX_PASSED_OVER).map(|(_, it)| it);
+        later.find(|(needed, _)| *needed < cost).into_iter().for_each(|(_, alarm)| alarm.notify_one());
+    }
+}
+
+/// Replaces any earlier reservation, so those who stand back look again.
+    pub(super) fn reserve(&self, from_us: u64, retry_us: u64) {
         if let Some(sleepers) = self.heads.counters.lock().get_mut(&self.counter_hash) {
-            let reservation = Reservation { from_us, end: watch::Sender::new(()) };
+            let reservation = Reservation { from_us, retry_us, end: watch::Sender::new(()) };
             sleepers.reservations.insert(self.rank, reservation);
         }
     }

@@ -77,7 +77,8 @@ impl Meter {
 
     /// Calls `tell` with the caller's real usage, if this meter's settlement is the first of the
     /// window to find that at `percent` of the rule's count or more. That is once in each window,
-    /// across all instances, and never in an outage: a later settlement then tells.
+    /// across all instances. After an outage a later settlement tells. Nobody does if the one reply
+    /// that picks this instance is lost, or the process ends just then.
     ///
     /// The real usage is the sum of the meters that have asked for a threshold, so give it to each.
     /// Estimates are no part of it. `tell` runs in a task of its own, and must not block.

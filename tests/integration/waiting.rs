@@ -293,3 +293,47 @@ async fn room_that_is_given_back_goes_to_waiters_at_once() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn large_cost_passes_among_refunds_and_callers_who_soon_give_up() {
+    on_each_controlled(async |limiter, clock| {
+        let shared = Check::new(rule("10/s token-bucket"), Global);
+        let with_own = |name: &str| [shared.clone(), Check::new(rule("1000/day"), name)];
+        limiter.operator().ban(target("mallory"), HOUR, "").await.unwrap();
+        assert!(limiter.check_all([shared.clone().with_cost(10)]).await.unwrap().is_allowed());
+        let [_, own] = with_own("large");
+        let large = [wait_for(&limiter, [shared.clone().with_cost(10), own])];
+
+        for _ in 0..30 {
+            done(&limiter, &large).await;
+            clock.advance(ms(100));
+            let (waiter, checks) = (limiter.clone(), with_own("small"));
+            tokio::spawn(async move { waiter.acquire_all(checks, ms(50)).await });
+            let other = limiter.check_all([shared.clone()]).await.unwrap();
+            limiter.refund(&other).await.unwrap();
+            assert!(limiter.acquire_all(with_own("mallory"), HOUR).await.unwrap().can_never_fit());
+        }
+        assert_eq!(done(&limiter, &large).await, [true]);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn room_that_is_too_small_for_one_head_goes_to_the_next() {
+    on_each_store(async |limiter, _| {
+        let shared = rule("1000/minute");
+        let meter = limiter.meter(&spend(&limiter, &shared, "all", 1_000).await, "api").unwrap();
+        let job = |cost| {
+            wait_for(
+                &limiter,
+                [Check::new(&shared, "all").with_cost(cost), Check::new(rule("9/day"), cost)],
+            )
+        };
+        let waiters = [job(900), job(10)];
+        assert_eq!(done(&limiter, &waiters).await, [false, false]);
+        meter.add(900);
+        drop(meter);
+        assert_eq!(done(&limiter, &waiters).await, [false, true]);
+    })
+    .await;
+}

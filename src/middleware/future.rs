@@ -33,12 +33,13 @@ pub struct ResponseFuture<S: Service<Request<B>>, B> {
 }
 
 type Planning = BoxFuture<'static, Result<Plan, Rejection>>;
+/// A request whose head is shared with the policy, until its plan is in.
+type Lent<S, B> = (Arc<Parts>, Box<Held<S, B>>);
 
 /// A request goes down this list. The values in an `Option` are taken as it leaves the state.
 #[pin_project(project = StateProjection)]
 enum State<S: Service<Request<B>>, B> {
-    /// The request's head is shared with the policy until its plan is in.
-    Planning(Planning, Option<(Arc<Parts>, Box<Held<S, B>>)>),
+    Planning(Planning, Option<Lent<S, B>>),
     Deciding(Deciding, Option<Box<Held<S, B>>>),
     /// It had to wait, and so gave up its reservation with the service.
     Readying(Option<(Decision, Box<Held<S, B>>)>),

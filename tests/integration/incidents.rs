@@ -155,6 +155,7 @@ async fn override_holds_under_an_unlimited_plan() {
 async fn change_reaches_a_caller_who_is_waiting() {
     on_each_controlled(async |limiter, _| {
         let operator = limiter.operator();
+        #[allow(clippy::async_yields_async, reason = "it gives a task that is still waiting")]
         let wait = async |quota: &str, key: &'static str| {
             let (limiter, rule) = (limiter.clone(), rule(quota));
             assert!(limiter.check(&rule, key).await.unwrap().is_allowed());

@@ -267,10 +267,9 @@ impl Topology for Cluster {
         let has_moved = reason.as_ref().is_some_and(|reason| reason.code() == "MOVED");
         if let Some(new) =
             reason.as_ref().filter(|_| has_moved).and_then(|reason| self.target(&from, reason))
+            && let Some(owner) = self.map.write().owners.get_mut(usize::from(job_hash_slot(&job)))
         {
-            if let Some(owner) = self.map.write().owners.get_mut(usize::from(job_hash_slot(&job))) {
-                *owner = Some(new);
-            }
+            *owner = Some(new);
         }
         if has_moved {
             tokio::spawn(self.clone().refresh());

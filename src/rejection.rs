@@ -33,6 +33,8 @@ enum KeyFault {
     Missing,
     /// The request names more than one caller.
     Ambiguous,
+    /// Every request has an address, so the server is set up wrongly.
+    NoAddress,
 }
 
 impl Rejection {
@@ -99,6 +101,16 @@ impl Rejection {
     /// For a key that the server should have supplied.
     pub(crate) fn internal_missing_key(fault: impl fmt::Display) -> Self {
         Self { key_fault: Some(KeyFault::Missing), ..Self::internal(fault) }
+    }
+
+    pub(crate) fn missing_address(fault: impl fmt::Display) -> Self {
+        Self { key_fault: Some(KeyFault::NoAddress), ..Self::internal(fault) }
+    }
+
+    /// Whether an extractor that gave this found no key, with no fault of the client's or the server's.
+    #[cfg(feature = "rule-file")]
+    pub(crate) fn is_plain_absence(&self) -> bool {
+        matches!(self.key_fault, None | Some(KeyFault::Missing))
     }
 
     pub(crate) fn is_about_key(&self) -> bool {

@@ -119,10 +119,14 @@ impl ForwardedIp {
         }
         found
     }
-}
 
-impl KeyExtractor for ForwardedIp {
-    fn extract(&self, request: &Parts) -> Result<Key, Rejection> {
+    #[cfg(feature = "rule-file")]
+    pub(crate) fn trusts_peer(&self, request: &Parts) -> bool {
+        self.proxies.trusts(0, peer::address(request))
+    }
+
+    /// The client's address or, with a warning, that of the proxy which stands in for it.
+    pub(crate) fn address(&self, request: &Parts) -> Result<IpAddr, Rejection> {
         let (header, [of_untrusted, of_unnamed]) = (&self.header, &*self.warnings);
         let address = match self.walk(request) {
             Origin::Client(address) => address,
@@ -139,13 +143,19 @@ impl KeyExtractor for ForwardedIp {
                 proxy
             }
             Origin::Proxy(None) => {
-                return Err(Rejection::internal_missing_key(format_args!(
+                return Err(Rejection::missing_address(format_args!(
                     "the request has no peer address, and its proxy gave no client address in {header}; make the proxy set that header"
                 )));
             }
             Origin::NoPeer => return Err(peer::missing()),
         };
-        Ok(self.grouping.key_of(address))
+        Ok(address)
+    }
+}
+
+impl KeyExtractor for ForwardedIp {
+    fn extract(&self, request: &Parts) -> Result<Key, Rejection> {
+        Ok(self.grouping.key_of(self.address(request)?))
     }
 
     fn key_shape(&self) -> KeyShape {

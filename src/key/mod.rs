@@ -4,7 +4,10 @@
 //! |---|---|---|
 //! | [`PeerIp`] | The connection's address | 500, and a log line with the fix |
 //! | [`ForwardedIp`] | The address that trusted proxies report | 500, and a log line with the fix |
-//! | [`Header`], [`BearerToken`] | A secret, hashed | 400 that names the header |
+//! | [`Subnet`] | The network of either | 500, and a log line with the fix |
+//! | [`Header`], [`BearerToken`], [`Cookie`] | A secret, hashed | 400 that names it |
+//! | [`PathParam`], [`Query`] | A value in the URL, hashed | 400 that names it |
+//! | [`Path`] | The whole path, hashed | |
 //! | [`Extension`] | What authentication put in the request | 500, and a log line with the fix |
 //! | [`Route`] | axum's route template, or the gRPC method | 500, and a log line with the fix |
 //! | [`Global`] | One for everyone | |
@@ -22,6 +25,7 @@
 //! ```
 
 mod combine;
+mod cookie;
 mod extension;
 mod forwarded;
 mod header;
@@ -29,6 +33,9 @@ mod hops;
 mod peer;
 mod proxies;
 mod route;
+pub(crate) mod spelling;
+mod subnet;
+mod url;
 
 use std::fmt;
 
@@ -36,12 +43,15 @@ use http::request::Parts;
 
 pub use self::{
     combine::{And, Or, Within},
+    cookie::Cookie,
     extension::Extension,
     forwarded::ForwardedIp,
     header::{BearerToken, Header},
     peer::PeerIp,
     proxies::TrustedProxies,
     route::Route,
+    subnet::Subnet,
+    url::{Path, PathParam, Query},
 };
 use crate::{
     model::{Key, KeyShape},

@@ -93,7 +93,7 @@ pub(super) fn address(request: &Parts) -> Option<IpAddr> {
 }
 
 pub(super) fn missing() -> Rejection {
-    Rejection::internal_missing_key(
+    Rejection::missing_address(
         "the request has no peer address. With axum, serve \
          `app.into_make_service_with_connect_info::<SocketAddr>()` and keep the `axum` feature on; \
          with tonic, turn on the `tonic` feature; behind a proxy on a Unix socket, use `ForwardedIp` with \

@@ -57,14 +57,14 @@ impl KeyExtractor for Route {
 
 /// The matched template, or the empty one inside a router that matched nothing.
 #[cfg(feature = "axum")]
-fn template(request: &Parts) -> Option<&str> {
+pub(super) fn template(request: &Parts) -> Option<&str> {
     use axum::extract::{MatchedPath, OriginalUri};
     let matched = request.extensions.get().map(MatchedPath::as_str);
     matched.or_else(|| request.extensions.get::<OriginalUri>().map(|_| ""))
 }
 
 #[cfg(not(feature = "axum"))]
-fn template(_: &Parts) -> Option<&str> {
+pub(super) fn template(_: &Parts) -> Option<&str> {
     None
 }
 

@@ -9,7 +9,7 @@ use std::{
 };
 
 use arrayvec::ArrayString;
-use ipnet::Ipv6Net;
+use ipnet::{IpNet, Ipv6Net};
 
 use super::{Error, escape, key_text, unmapped};
 
@@ -93,6 +93,16 @@ impl Key {
                 let network = Ipv6Net::new(address, ipv6_prefix).unwrap_or(address.into());
                 Self::short(["ip:", &network.trunc().to_string()])
             }
+        }
+    }
+
+    /// The first `bits` of an address that is unmapped already.
+    pub(crate) fn network(address: IpAddr, bits: u8) -> Self {
+        match IpNet::new(address, bits) {
+            Ok(IpNet::V4(network)) if bits < 32 => {
+                Self::short(["net:", &network.trunc().to_string()])
+            }
+            _ => Self::address(address, bits),
         }
     }
 

@@ -35,6 +35,12 @@ pub(super) fn is_spelling(text: &str) -> bool {
             ipnet::IpNet::V6(range) => range.trunc().to_string() == address,
         });
     }
+    if let Some(network) = text.strip_prefix("net:") {
+        let is_spelt = |it: ipnet::Ipv4Net| {
+            (1..32).contains(&it.prefix_len()) && it.trunc().to_string() == network
+        };
+        return network.parse().is_ok_and(is_spelt);
+    }
     let is_kind = |kind: &str| {
         matches!(kind, "t" | "r")
             || kind.strip_prefix("x.").is_some_and(is_escaped)

@@ -1,0 +1,66 @@
+use std::borrow::Cow;
+
+use http::{header::COOKIE, request::Parts};
+use percent_encoding::percent_decode;
+
+use super::{KeyExtractor, header::only_value, url::parse_name};
+use crate::{
+    model::{Error, Key, KeyShape},
+    rejection::Rejection,
+};
+
+/// Keys by a cookie's value, such as a session, hashed. Quotes and percent-encoding make no
+/// difference. A request that gives two different values is refused.
+///
+/// As with [`Header`](super::Header), a client can send any value, so limit by address as well.
+#[derive(Clone, Debug)]
+pub struct Cookie(String);
+
+impl Cookie {
+    /// Keys by the cookie called `name`, in any case.
+    ///
+    /// # Errors
+    ///
+    /// If `name` is empty, has a space or is over 128 bytes.
+    pub fn new(name: impl AsRef<str>) -> Result<Self, Error> {
+        parse_name(name.as_ref()).map(Self)
+    }
+
+    /// The key of a request whose cookie is `value`, as the client sends it, to peek at or reset.
+    pub fn key_of(&self, value: impl AsRef<[u8]>) -> Key {
+        self.key_of_decoded(&decode(value.as_ref()))
+    }
+
+    pub(crate) fn values<'a>(&self, request: &'a Parts) -> impl Iterator<Item = Cow<'a, [u8]>> {
+        let lines = request.headers.get_all(COOKIE).into_iter();
+        lines.flat_map(|line| line.as_bytes().split(|byte| *byte == b';')).filter_map(|pair| {
+            let (name, value) = pair.split_at(pair.iter().position(|byte| *byte == b'=')?);
+            decode(name).eq_ignore_ascii_case(self.0.as_bytes()).then(|| decode(&value[1..]))
+        })
+    }
+
+    fn key_of_decoded(&self, value: &[u8]) -> Key {
+        Key::hashed("h", &[b";", self.0.as_bytes(), b":", value])
+    }
+}
+
+fn decode(text: &[u8]) -> Cow<'_, [u8]> {
+    let text = text.trim_ascii();
+    let unquoted = text.strip_prefix(b"\"").and_then(|text| text.strip_suffix(b"\""));
+    percent_decode(unquoted.unwrap_or(text)).into()
+}
+
+impl KeyExtractor for Cookie {
+    fn extract(&self, request: &Parts) -> Result<Key, Rejection> {
+        let value = only_value(self.values(request), format_args!("the cookie {}", self.0))?;
+        Ok(self.key_of_decoded(&value))
+    }
+
+    fn key_shape(&self) -> KeyShape {
+        KeyShape::new(format!("cookie:{}", self.0))
+    }
+
+    fn present_keys(&self, request: &Parts) -> Vec<Key> {
+        self.values(request).map(|value| self.key_of_decoded(&value)).collect()
+    }
+}

@@ -1,0 +1,62 @@
+//! Makes one value of all the spellings that a server may take for the same.
+
+use std::borrow::Cow;
+
+use http::request::Parts;
+use percent_encoding::percent_decode_str;
+use smallvec::SmallVec;
+
+pub(crate) type Segments<'a> = SmallVec<[Cow<'a, str>; 8]>;
+
+/// The path as the client sent it, even inside a nested router.
+pub(crate) fn whole_path(request: &Parts) -> &str {
+    #[cfg(feature = "axum")]
+    if let Some(original) = request.extensions.get::<axum::extract::OriginalUri>() {
+        return original.path();
+    }
+    request.uri.path()
+}
+
+/// Percent-decoded, and in lower case.
+pub(crate) fn fold(segment: &str) -> Cow<'_, str> {
+    if !segment.contains('%') {
+        return lower_case(segment);
+    }
+    lower_case(&percent_decode_str(segment).decode_utf8_lossy()).into_owned().into()
+}
+
+pub(crate) fn lower_case(text: &str) -> Cow<'_, str> {
+    if text.bytes().all(|byte| byte.is_ascii() && !byte.is_ascii_uppercase()) {
+        return text.into();
+    }
+    // Some letters, such as the long s, are lower case twice over.
+    text.chars()
+        .flat_map(char::to_lowercase)
+        .flat_map(char::to_uppercase)
+        .flat_map(char::to_lowercase)
+        .collect()
+}
+
+/// A decoded value in lower case and trimmed. A handler reads `+007` as the number 7, and a UUID
+/// with or without its hyphens, so those have one spelling too. Part of the stored format.
+pub(crate) fn canonical(value: &str) -> String {
+    let value = lower_case(value.trim());
+    let bare = value.strip_prefix("urn:uuid:").unwrap_or(&value).trim_matches(['{', '}']);
+    let digits = || bare.chars().filter(|it| *it != '-');
+    let is_uuid = digits().count() == 32 && digits().all(|it| it.is_ascii_hexdigit());
+    let value = if is_uuid { digits().collect() } else { value.into_owned() };
+    value.parse::<i128>().map_or(value, |number| number.to_string())
+}
+
+/// Splits each segment at `separators`, drops empty ones and `;` parameters, and follows dots.
+pub(crate) fn resolve<'a>(segments: &'a [Cow<'_, str>], separators: &[char]) -> Segments<'a> {
+    let mut resolved = Segments::new();
+    for segment in segments.iter().flat_map(|segment| segment.split(separators)) {
+        match segment.split(';').next().unwrap_or(segment) {
+            "" | "." => {}
+            ".." => drop(resolved.pop()),
+            segment => resolved.push(segment.into()),
+        }
+    }
+    resolved
+}

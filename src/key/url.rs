@@ -1,0 +1,167 @@
+//! Keys from the request's URL. Such values can be personal, so they are hashed.
+
+use std::borrow::Cow;
+
+use http::request::Parts;
+
+use super::{
+    KeyExtractor,
+    header::only_value,
+    spelling::{self, Segments, canonical, fold, lower_case},
+};
+use crate::{
+    model::{Error, Key, KeyShape},
+    rejection::Rejection,
+};
+
+const MAX_NAME: usize = 128;
+
+/// Keys by a parameter of axum's route, such as `room` in `/rooms/{room}`, hashed.
+///
+/// The value is percent-decoded, and case is ignored. So are space around it, a number's leading
+/// zeros and a UUID's hyphens. Add the layer to the `Router` or to a route, not around it.
+///
+/// ```
+/// use tower_redis_rate_limit::key::PathParam;
+///
+/// let room = PathParam::new("room")?;
+/// assert_eq!(room.key_of("Lobby"), room.key_of("lobby"));
+/// # Ok::<(), tower_redis_rate_limit::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct PathParam(String);
+
+impl PathParam {
+    /// Keys by the parameter called `name`, in any case.
+    ///
+    /// # Errors
+    ///
+    /// If `name` is empty, has a space or is over 128 bytes.
+    pub fn new(name: impl AsRef<str>) -> Result<Self, Error> {
+        parse_name(name.as_ref()).map(Self)
+    }
+
+    /// The key of a request whose parameter decodes to `value`, to peek at or reset.
+    pub fn key_of(&self, value: &str) -> Key {
+        Key::hashed("h", &[b"{", self.0.as_bytes(), b"}:", canonical(value).as_bytes()])
+    }
+
+    #[cfg(feature = "rule-file")]
+    pub(crate) fn name(&self) -> &str {
+        &self.0
+    }
+
+    /// Lays the route's template over the path that it matched.
+    fn value(&self, request: &Parts) -> Option<String> {
+        let mut segments = spelling::whole_path(request).split('/');
+        for template in super::route::template(request)?.split('/') {
+            let segment = segments.next()?;
+            let Some((before, rest)) = template.split_once('{') else { continue };
+            let Some((name, after)) = rest.split_once('}') else { continue };
+            if lower_case(name.trim_start_matches('*')) == self.0 {
+                let rest = segments.filter(|_| name.starts_with('*'));
+                let value = segment.strip_prefix(before)?.strip_suffix(after)?;
+                return Some(
+                    fold(&[value].into_iter().chain(rest).collect::<Vec<_>>().join("/"))
+                        .into_owned(),
+                );
+            }
+        }
+        None
+    }
+}
+
+impl KeyExtractor for PathParam {
+    fn extract(&self, request: &Parts) -> Result<Key, Rejection> {
+        let missing = || Rejection::missing_key(format!("the path has no parameter {}", self.0));
+        self.value(request).map(|value| self.key_of(&value)).ok_or_else(missing)
+    }
+
+    fn key_shape(&self) -> KeyShape {
+        KeyShape::new(format!("param:{}", self.0))
+    }
+}
+
+/// Keys by the whole path, hashed, so that `/users/1` and `/users/2` are two. For one key for both,
+/// use [`Route`](super::Route).
+///
+/// Each segment is read as [`PathParam`] reads it, and doubled slashes and dot segments are resolved.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Path;
+
+impl Path {
+    /// The key of a request for `path`, as it is written in a URL, to peek at or reset.
+    pub fn key_of(&self, path: &str) -> Key {
+        let segments: Segments<'_> = path.split('/').map(fold).collect();
+        let resolved = spelling::resolve(&segments, &['/', '\\']);
+        let resolved: Vec<String> = resolved.iter().map(|segment| canonical(segment)).collect();
+        Key::hashed("h", &[b"/:", resolved.join("/").as_bytes()])
+    }
+}
+
+impl KeyExtractor for Path {
+    fn extract(&self, request: &Parts) -> Result<Key, Rejection> {
+        Ok(self.key_of(spelling::whole_path(request)))
+    }
+
+    fn key_shape(&self) -> KeyShape {
+        KeyShape::new("path")
+    }
+}
+
+/// Keys by a value in the query, hashed. It is decoded as a form is, and then read as [`PathParam`]
+/// reads it. A request that gives two different values is refused.
+///
+/// A client can send any value, and each new one has a fresh quota. So limit by address as well.
+#[derive(Clone, Debug)]
+pub struct Query(String);
+
+impl Query {
+    /// Keys by the value called `name`, in any case.
+    ///
+    /// # Errors
+    ///
+    /// If `name` is empty, has a space or is over 128 bytes.
+    pub fn new(name: impl AsRef<str>) -> Result<Self, Error> {
+        parse_name(name.as_ref()).map(Self)
+    }
+
+    /// The key of a request whose value decodes to `value`, to peek at or reset.
+    pub fn key_of(&self, value: &str) -> Key {
+        Key::hashed("h", &[b"?", self.0.as_bytes(), b":", canonical(value).as_bytes()])
+    }
+
+    pub(crate) fn values<'a>(&self, request: &'a Parts) -> impl Iterator<Item = Cow<'a, str>> {
+        let pairs = url::form_urlencoded::parse(request.uri.query().unwrap_or_default().as_bytes());
+        pairs.filter(|(name, _)| lower_case(name) == self.0).map(|(_, value)| value)
+    }
+}
+
+impl KeyExtractor for Query {
+    fn extract(&self, request: &Parts) -> Result<Key, Rejection> {
+        let values = self.values(request).map(|value| canonical(&value));
+        only_value(values, format_args!("the query's {}", self.0)).map(|value| self.key_of(&value))
+    }
+
+    fn key_shape(&self) -> KeyShape {
+        KeyShape::new(format!("query:{}", self.0))
+    }
+
+    fn present_keys(&self, request: &Parts) -> Vec<Key> {
+        self.values(request).map(|value| self.key_of(&value)).collect()
+    }
+}
+
+/// The name of a parameter or a cookie, in lower case.
+pub(super) fn parse_name(name: &str) -> Result<String, Error> {
+    let name = name.trim();
+    if (1..=MAX_NAME).contains(&name.len())
+        && !name.contains(|it: char| it.is_whitespace() || it.is_control())
+    {
+        return Ok(lower_case(name).into_owned());
+    }
+    let name: String = name.chars().take(MAX_NAME).collect();
+    Err(Error::invalid(format_args!(
+        "{name:?} is no name; write one word of up to {MAX_NAME} bytes"
+    )))
+}

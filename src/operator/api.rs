@@ -292,6 +292,8 @@ impl Operator {
         reason: &str,
     ) -> Result<bool, Error> {
         log::check_texts(&self.actor, reason)?;
+        let is_for_addresses = matches!(effect, Effect::Ban | Effect::Exemption { .. });
+        let target = if is_for_addresses { target.widened() } else { target };
         let periods =
             if span_ms.is_some() { self.periods_for(&target, &effect).await? } else { Vec::new() };
         let now = self.store().now().await?;

@@ -91,14 +91,22 @@ pub(super) fn write_listed(listed: &ListedRule) -> String {
 }
 
 pub(super) fn read_listed(text: &str) -> Option<ListedRule> {
-    let (rule, shape, plan, is_anchored, is_unlimited, has_own_counts): (_, String, _, _, _, Option<bool>) =
-        fields::read(text, 6)?;
+    let (rule, shape, plan, is_anchored, is_unlimited, has_own_counts): (
+        _,
+        String,
+        _,
+        _,
+        _,
+        Option<bool>,
+    ) = fields::read(text, 6)?;
     Some(ListedRule {
         rule: read_rule(rule)?,
         shape: KeyShape::new(shape),
         plan,
         is_anchored,
-        is_unlimited, has_own_counts: has_own_counts == Some(true) })
+        is_unlimited,
+        has_own_counts: has_own_counts == Some(true),
+    })
 }
 
 /// The quota, anchor and plan with which an instance last served a caller.

@@ -97,7 +97,7 @@ pub(super) fn wider_keys(shape: &KeyShape, target: &Target) -> Vec<Key> {
     let wider = |words: Vec<&str>| {
         let ([word], Some(own)) = (words.as_slice(), target.addresses()) else { return None };
         let bits = prefix_length(word, own).filter(|bits| *bits < own.prefix_len())?;
-        Some(Key::address(own.addr(), bits))
+        Some(Key::network(own.addr(), bits))
     };
     shape.choices().filter_map(wider).collect()
 }
@@ -114,7 +114,7 @@ fn relation_to_word(word: &str, target: &Target) -> Relation {
         };
     }
     let kind = match word.split(':').next().unwrap_or(word) {
-        "header" => "h",
+        "header" | "cookie" | "param" | "query" | "path" => "h",
         "bearer" => "b",
         "route" => "r",
         "global" => "all",
@@ -132,6 +132,8 @@ fn prefix_length(word: &str, own: IpNet) -> Option<u8> {
     match (word.split_once(':').unwrap_or((word, "")), own) {
         (("ip", _), IpNet::V4(_)) => Some(32),
         (("ip", bits), IpNet::V6(_)) => Some(bits.parse().unwrap_or(IPV6_PREFIX)),
+        (("subnet", bits), IpNet::V4(_)) => bits.split_once(',')?.0.parse().ok(),
+        (("subnet", bits), IpNet::V6(_)) => bits.split_once(',')?.1.parse().ok(),
         _ => None,
     }
 }

@@ -27,7 +27,8 @@ pub(super) enum Kind {
 }
 
 impl Target {
-    /// The caller's key. `None` for a range of IPv4 addresses, which no key stands for.
+    /// The caller's key. `None` for a range of IPv4 addresses; the key of a
+    /// [`Subnet`](crate::key::Subnet) is written `net:203.0.113.0/24`.
     pub fn key(&self) -> Option<Key> {
         match &self.0 {
             Kind::Caller(key) => Some(key.clone()),
@@ -65,6 +66,11 @@ impl Target {
         }
     }
 
+    /// For a ban or an exemption, a subnet's key stands for all its addresses.
+    pub(super) fn widened(self) -> Self {
+        self.addresses().map_or(self, Self::of_range)
+    }
+
     fn of_range(range: IpNet) -> Self {
         Self(match range {
             IpNet::V4(one) if one.prefix_len() == 32 => Kind::Caller(range.addr().into()),
@@ -75,12 +81,14 @@ impl Target {
 
 /// The addresses that a key with this spelling stands for.
 pub(super) fn addresses(spelling: &str) -> Option<IpNet> {
-    parse_range(spelling.strip_prefix("ip:")?).ok()
+    parse_range(spelling.strip_prefix("ip:").or(spelling.strip_prefix("net:"))?).ok()
 }
 
 impl From<Key> for Target {
     fn from(key: Key) -> Self {
-        addresses(&key.to_string()).map_or(Self(Kind::Caller(key)), Self::of_range)
+        // An IPv4 subnet stays a key, so that it can have an override.
+        let range = addresses(&key.to_string()).filter(|_| !key.text().starts_with("net:"));
+        range.map_or(Self(Kind::Caller(key)), Self::of_range)
     }
 }
 
@@ -92,6 +100,13 @@ impl FromStr for Target {
         let prefixed = text.split_once(':').filter(|(kind, _)| kind.eq_ignore_ascii_case("ip"));
         let bare = prefixed.map_or(text, |(_, rest)| rest.trim_start());
         let with_port = || bare.parse::<SocketAddr>().map(|socket| socket.ip());
+        if let Some((kind, range)) = text.split_once(':')
+            && kind.eq_ignore_ascii_case("net")
+            && looks_like_addresses(range.trim_start())
+        {
+            let range = typed_range(range.trim_start())?;
+            return Ok(Key::network(range.addr(), range.prefix_len()).into());
+        }
         if let Ok(address) = bare.trim_matches(['[', ']']).parse().or_else(|_| with_port()) {
             return Ok(Key::from(address).into());
         }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use tower_redis_rate_limit::{
     Key,
-    key::{BearerToken, Header},
+    key::{BearerToken, Cookie, Header, Path, PathParam, Query},
     operator::Target,
 };
 
@@ -198,11 +198,23 @@ pub(crate) struct Caller {
     /// As `top` prints it, or an address or a name; `-` reads a secret from standard input
     caller: String,
     /// The caller is a value of this header
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", group = "kind")]
     header: Option<String>,
     /// The caller is a bearer token
-    #[arg(long, conflicts_with = "header")]
+    #[arg(long, group = "kind")]
     bearer: bool,
+    /// The caller is a value of this cookie
+    #[arg(long, value_name = "NAME", group = "kind")]
+    cookie: Option<String>,
+    /// The caller is a value of this path parameter
+    #[arg(long, value_name = "NAME", group = "kind")]
+    param: Option<String>,
+    /// The caller is a value of this name in the query
+    #[arg(long, value_name = "NAME", group = "kind")]
+    query: Option<String>,
+    /// The caller is a path
+    #[arg(long, group = "kind")]
+    path: bool,
 }
 
 #[derive(Args)]
@@ -260,36 +272,55 @@ pub(crate) struct Request {
 
 impl Caller {
     pub(crate) fn target(&self) -> Result<Target> {
-        if self.caller != "-" {
-            ensure!(
-                self.header.is_none() && !self.bearer,
-                "a secret is not taken from an argument; write - for the caller, and pipe it in"
-            );
-            return Ok(self.caller.parse()?);
-        }
-        let mut input = String::new();
-        let mut stdin = std::io::stdin().take(MAX_SECRET + 1);
-        stdin.read_to_string(&mut input).context("cannot read the secret from standard input")?;
-        ensure!(input.len() as u64 <= MAX_SECRET, "a secret has {MAX_SECRET} bytes at most");
-        let secret = input.trim_start_matches('\u{feff}').trim();
-        ensure!(!secret.is_empty(), "standard input is empty; pipe the secret in");
-        Ok(Target::from(match &self.header {
-            Some(name) => Header::new(name)?.key_of(secret),
-            None if self.bearer => BearerToken.key_of(secret),
-            None => Key::secret(secret),
+        let is_piped = self.caller == "-";
+        ensure!(
+            is_piped || (self.header.is_none() && self.cookie.is_none() && !self.bearer),
+            "a secret is not taken from an argument; write - for the caller, and pipe it in"
+        );
+        let value = if is_piped { read_secret()? } else { self.caller.clone() };
+        Ok(Target::from(match self {
+            Self { header: Some(name), .. } => Header::new(name)?.key_of(value),
+            Self { cookie: Some(name), .. } => Cookie::new(name)?.key_of(value),
+            Self { param: Some(name), .. } => PathParam::new(name)?.key_of(&value),
+            Self { query: Some(name), .. } => Query::new(name)?.key_of(&value),
+            Self { bearer: true, .. } => BearerToken.key_of(value),
+            Self { path: true, .. } => Path.key_of(value.split('?').next().unwrap_or_default()),
+            _ if is_piped => Key::secret(value),
+            _ => return Ok(value.parse()?),
         }))
     }
 
     /// The word of a rule's key that the flags name, such as `header:x-api-key`.
     pub(crate) fn key_word(&self) -> Option<String> {
-        self.header.as_ref().map(|name| format!("header:{}", name.trim().to_lowercase()))
+        let named = [
+            ("header", &self.header),
+            ("cookie", &self.cookie),
+            ("param", &self.param),
+            ("query", &self.query),
+        ];
+        let word = |(kind, name): (&str, &Option<String>)| {
+            Some(format!("{kind}:{}", name.as_ref()?.trim().to_lowercase()))
+        };
+        named.into_iter().find_map(word).or(self.path.then(|| "path".to_owned()))
     }
 
     pub(crate) fn key(&self) -> Result<Key> {
-        self.target()?
-            .key()
-            .context("only a ban or an exemption can be for a range; give one address")
+        let target = self.target()?;
+        target.key().with_context(|| {
+        let subnet = target.to_string().replace("ip:", "net:");
+        format!("only a ban or an exemption can be for a range; give one address, or {subnet} for a rule by subnet")
+    })
     }
+}
+
+fn read_secret() -> Result<String> {
+    let mut input = String::new();
+    let mut stdin = std::io::stdin().take(MAX_SECRET + 1);
+    stdin.read_to_string(&mut input).context("cannot read the secret from standard input")?;
+    ensure!(input.len() as u64 <= MAX_SECRET, "a secret has {MAX_SECRET} bytes at most");
+    let secret = input.trim_start_matches('\u{feff}').trim();
+    ensure!(!secret.is_empty(), "standard input is empty; pipe the secret in");
+    Ok(secret.to_owned())
 }
 
 fn span(text: &str) -> Result<Duration, String> {

@@ -38,7 +38,11 @@ pub(crate) async fn ban(
     let reaches = Reaches::of(operator, who, &target, None).await?;
     let affected =
         reaches.affected(|it| it.relation != Relation::Unrelated && !it.is_shadow, why.force)?;
-    let range = target.to_string().strip_prefix("ip:").and_then(|it| it.parse::<IpNet>().ok());
+    let spelling = target.to_string();
+    let range = spelling
+        .strip_prefix("ip:")
+        .or(spelling.strip_prefix("net:"))
+        .and_then(|it| it.parse::<IpNet>().ok());
     if let Some(range) = range.filter(|range| range.prefix_len() < WIDE_PREFIX) {
         let (first, last) = (range.network(), range.broadcast());
         confirm(why, &format!("This bans every address from {first} to {last}."))?;

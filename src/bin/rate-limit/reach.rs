@@ -141,7 +141,15 @@ fn form(word: &str) -> String {
         ("ip", bits) => {
             format!("write an address or a range; write IPv6 with /{bits}, and no narrower")
         }
-        ("header", name) => format!("write `- --header {name}`, and pipe the value in"),
+        ("subnet", bits) => {
+            let (v4, v6) = bits.split_once(',').unwrap_or_default();
+            format!("write the network, as net:ADDRESS/{v4} or for IPv6 with /{v6}")
+        }
+        (kind @ ("header" | "cookie"), name) => {
+            format!("write `- --{kind} {name}`, and pipe the value in")
+        }
+        (kind @ ("param" | "query"), name) => format!("write the value, and `--{kind} {name}`"),
+        ("path", _) => "write the path, and `--path`".to_owned(),
         ("bearer", _) => "write `- --bearer`, and pipe the token in".to_owned(),
         ("route", _) => "write r: and the route".to_owned(),
         ("global", _) => "write all".to_owned(),

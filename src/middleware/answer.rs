@@ -15,7 +15,7 @@ use serde_core::{Serialize, Serializer, ser::SerializeMap};
 
 use super::{
     grpc,
-    headers::seconds,
+    headers::{escaped, seconds},
     last_made::{LastMade, get_or_make},
     layer::Config,
 };
@@ -94,7 +94,9 @@ impl Serialize for Problem<'_> {
             (Some(_), StatusCode::SERVICE_UNAVAILABLE) => REDUCED_CAPACITY,
             (Some(_), _) => QUOTA_EXCEEDED,
         };
-        let violated: Vec<&str> = self.0.violated_rules().map(|rule| rule.name()).collect();
+        // As the headers spell them.
+        let violated: Vec<String> =
+            self.0.violated_rules().map(|rule| escaped(rule.name()).to_string()).collect();
 
         let mut json = serializer.serialize_map(None)?;
         json.serialize_entry("type", problem_type)?;

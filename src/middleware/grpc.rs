@@ -54,11 +54,11 @@ pub(super) fn response(rejection: &Rejection, content_type: &HeaderValue) -> Res
     response
 }
 
-/// A negative value tells the client not to retry. A client whose integers are too small for a
-/// month's wait takes that the same way.
-fn pushback_ms(rejection: &Rejection) -> Option<i64> {
+/// A negative value tells the client not to retry. So does a wait of over 24 days, which many
+/// clients could not read.
+fn pushback_ms(rejection: &Rejection) -> Option<i32> {
     let wait = rejection.decision()?.retry_after();
-    Some(wait.and_then(|wait| i64::try_from(wait.as_millis()).ok()).unwrap_or(-1))
+    Some(wait.and_then(|wait| i32::try_from(wait.as_millis()).ok()).unwrap_or(-1))
 }
 
 /// A rejection is never `OK`.

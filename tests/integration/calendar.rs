@@ -168,7 +168,7 @@ async fn headers_and_pushback_give_the_true_length_and_time() {
         assert_eq!(denied.header("retry-after"), seconds.to_string());
         let call =
             send(&app, get("/").method("POST").header("content-type", "application/grpc")).await;
-        assert_eq!(call.header("grpc-retry-pushback-ms"), format!("{seconds}000"));
+        assert_eq!(call.header("grpc-retry-pushback-ms"), "-1", "too long for 32 bits");
     }
 }
 

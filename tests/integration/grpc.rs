@@ -174,7 +174,7 @@ async fn rejection_is_headers_only_in_grpc_and_grpc_web() {
     let app = app(layer("1/366d sliding-log", Global));
     let call = |content_type| send(&app, Request::post("/").header("content-type", content_type));
     call("text/plain").await;
-    assert_eq!(call("application/grpc").await.header("grpc-retry-pushback-ms"), "31622400000");
+    assert_eq!(call("application/grpc").await.header("grpc-retry-pushback-ms"), "-1");
     assert_eq!(call("application/grpcish").await.status, 429);
 }
 

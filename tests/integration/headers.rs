@@ -84,7 +84,10 @@ async fn any_rule_name_stays_text() {
         items(&answer, "ratelimit-policy")[0],
         "a%22b%5Cc%0D%0Aset-cookie: %C3%A9%25 q=0 w=1"
     );
-    assert_eq!(answer.json()["violated-policies"], serde_json::json!([name, "api"]));
+    assert_eq!(
+        answer.json()["violated-policies"],
+        serde_json::json!(["a%22b%5Cc%0D%0Aset-cookie: %C3%A9%25", "api"])
+    );
 }
 
 #[tokio::test]

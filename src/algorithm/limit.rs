@@ -10,7 +10,7 @@ pub(crate) struct Limit {
     /// The most that a caller with no usage can spend at once. Reaching it starts a lockout.
     pub(crate) capacity: u64,
     /// The highest usage that this check may bring about. It is the capacity, unless the caller
-    /// will not wait for the whole of a queue.
+    /// will not wait for the whole of a queue, or room must be left for a deferred cost.
     pub(crate) ceiling: u64,
     pub(crate) count: u64,
     pub(crate) period: u64,
@@ -44,6 +44,7 @@ impl Limit {
             }
             None => capacity,
         };
+        let ceiling = ceiling.saturating_sub(check.deferred_cost);
         // A paused window counts past its limit. Any other algorithm would pile up debt or entries.
         let is_boundless = check.rule.relief().is_some()
             && (check.rule.is_exempt() || algorithm.family() == Family::Totals);

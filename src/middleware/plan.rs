@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use http::request::Parts;
+use http::{StatusCode, request::Parts};
 
 use super::missing_keys::MissingKeys;
 use crate::{
@@ -11,6 +11,7 @@ use crate::{
     limiter::{Controls, ListedRule},
     model::{Check, Error, PendingDecision, Rules},
     rejection::Rejection,
+    telemetry::Throttle,
 };
 
 pub(super) type OfRequest<T> = Arc<dyn Fn(&Parts) -> T + Send + Sync>;
@@ -45,6 +46,7 @@ pub(super) struct Checks {
     groups: Vec<Group>,
     /// The index of the first group that the next call of `set_cost` applies to.
     first_for_cost: usize,
+    crowds: Arc<Throttle>,
 }
 
 #[derive(Clone)]
@@ -69,11 +71,12 @@ impl Checks {
             groups: vec![Group::new(Some((rules, Arc::new(key))))],
             first_for_cost: 0,
             chooser: None,
+            crowds: Arc::default(),
         }
     }
 
     pub(super) fn chosen(chooser: Option<Chooser>) -> Self {
-        Self { groups: vec![Group::new(None)], first_for_cost: 0, chooser }
+        Self { groups: vec![Group::new(None)], first_for_cost: 0, chooser, crowds: Arc::default() }
     }
 
     pub(super) fn add(&mut self, rules: Rules, key: impl KeyExtractor) -> Result<(), Error> {
@@ -134,12 +137,27 @@ impl Checks {
             }
             if let Some(cost) = group.cost.as_ref().map(|cost| cost(request)) {
                 for outcome in pending.outcomes_mut().iter_mut().skip(first) {
-                    outcome.check.cost = cost;
+                    outcome.check.set_price(cost);
                 }
             }
         }
         if pending.len() == 0 && !has_plan {
             return Ok(None);
+        }
+        // A file is checked when it is loaded, but an odd path or several hosts can still meet more.
+        if self.chooser.is_some() && pending.len() > Rules::MAX {
+            if self.crowds.is_due() {
+                let rules: Vec<&str> =
+                    pending.checks().map(|check| check.rule.name()).take(Rules::MAX + 1).collect();
+                tracing::warn!(
+                    ?rules,
+                    "a request meets more rules than a decision holds, and gets 400"
+                );
+            }
+            return Err(Rejection::new(
+                StatusCode::BAD_REQUEST,
+                "the request meets too many rate limits",
+            ));
         }
         Rules::check_count(pending.len())?;
         pending.check_anchors()?;

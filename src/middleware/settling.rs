@@ -99,7 +99,12 @@ impl Settling {
     }
 
     fn by_status(&self, outcome: &Outcome, served: &Served<'_>) -> Option<u64> {
-        self.config.refunds.iter().any(|applies| applies(&outcome.check.rule, served)).then_some(0)
+        let (check, status) = (&outcome.check, served.status_as_http().as_u16());
+        if self.config.refunds.iter().any(|applies| applies(&check.rule, served)) {
+            return Some(0);
+        }
+        let Some(RealCost::OnlyFor(statuses)) = check.rule.real_cost() else { return None };
+        statuses.iter().any(|range| range.contains(&status)).then_some(check.deferred_cost)
     }
 
     fn real_costs(&self, of: impl Fn(&Outcome) -> Option<u64>) -> RealCosts {

@@ -1,6 +1,6 @@
 use std::{fmt, hash::BuildHasher, sync::Arc};
 
-use super::{Family, Key, Rule, rule::HASHER};
+use super::{Family, Key, RealCost, Rule, rule::HASHER};
 
 /// One rule, one key and a cost: a part of a decision.
 ///
@@ -25,6 +25,8 @@ pub struct Check {
     pub(crate) rule: Rule,
     pub(crate) key: Key,
     pub(crate) cost: u64,
+    /// A cost that must fit, and is charged only once the response turns out to count.
+    pub(crate) deferred_cost: u64,
     /// In milliseconds since the Unix epoch.
     pub(crate) anchor: Option<i64>,
     pub(crate) tenant: Option<Arc<Key>>,
@@ -35,7 +37,7 @@ impl Check {
     pub fn new(rule: impl Into<Rule>, key: impl Into<Key>) -> Self {
         let (rule, key) = (rule.into(), key.into());
         let counter_hash = HASHER.hash_one((rule.counter_hash(), &key));
-        Self { counter_hash, rule, key, cost: 1, anchor: None, tenant: None }
+        Self { counter_hash, rule, key, cost: 1, deferred_cost: 0, anchor: None, tenant: None }
     }
 
     /// Sets how much of the quota the check spends.
@@ -83,6 +85,12 @@ impl Check {
     /// How much of the quota the check spends.
     pub fn cost(&self) -> u64 {
         self.cost
+    }
+
+    /// Sets what a request to a layer costs, now or once it has been answered.
+    pub(crate) fn set_price(&mut self, cost: u64) {
+        let is_deferred = matches!(self.rule.real_cost(), Some(RealCost::OnlyFor(_)));
+        (self.cost, self.deferred_cost) = if is_deferred { (0, cost) } else { (cost, 0) };
     }
 
     pub(crate) fn takes_slot(&self) -> bool {

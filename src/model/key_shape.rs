@@ -2,6 +2,9 @@
 
 use std::{fmt, sync::Arc};
 
+#[cfg(feature = "rule-file")]
+const MAX_LENGTH: usize = 1_024;
+
 /// Such as `bearer + route or ip + route`. Part of the stored format.
 ///
 /// It is `pub` only because a hidden method of `KeyExtractor` returns it.
@@ -27,6 +30,23 @@ impl KeyShape {
 
     pub(crate) fn or(&self, other: &Self) -> Self {
         Self::new(format!("{self} or {other}"))
+    }
+
+    /// As `and` for many. Past any sensible number of parts, it is the application's to know.
+    #[cfg(feature = "rule-file")]
+    pub(crate) fn all_of(parts: impl Iterator<Item = Self>) -> Self {
+        let within_bounds = |all: Self, next| {
+            if all.0.len() > MAX_LENGTH { Self::custom() } else { all.and(&next) }
+        };
+        parts.reduce(within_bounds).unwrap_or_else(Self::custom)
+    }
+
+    #[cfg(feature = "rule-file")]
+    pub(crate) fn any_of(choices: impl Iterator<Item = Self>) -> Self {
+        let within_bounds = |any: Self, next| {
+            if any.0.len() > MAX_LENGTH { Self::custom().or(&next) } else { any.or(&next) }
+        };
+        choices.reduce(within_bounds).unwrap_or_else(Self::custom)
     }
 
     /// Whether a request can have more than one of its keys.

@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::{ops::RangeInclusive, sync::Arc};
 
 /// Where the layer finds what a request really cost, once it has been served.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -9,4 +9,6 @@ pub(crate) enum RealCost {
     ResponseBytes,
     /// From the call of the service to the end of its response.
     Milliseconds,
+    /// The request is charged nothing, and costs something only if it gets one of these statuses.
+    OnlyFor(Arc<[RangeInclusive<u16>]>),
 }

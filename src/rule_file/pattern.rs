@@ -1,211 +1,205 @@
-//! Path patterns, and the two ways in which they match: generously for limits, strictly for
-//! exemptions.
+//! A path as the file writes it, such as `POST /users/{id}/*`.
 
 use std::borrow::Cow;
 
-use foldhash::HashMap;
-use percent_encoding::percent_decode_str;
-use smallvec::SmallVec;
+use http::Method;
 
-use crate::model::Error;
+use super::fields;
+use crate::{
+    key::spelling::{fold, lower_case},
+    model::Error,
+};
 
-pub(super) const MAX_SEGMENTS: usize = 32;
+const MAX_SEGMENTS: usize = 32;
 
-/// A path such as `/users/{id}/*`.
+/// Only the text is kept, since a file can have a million segments.
 #[derive(Clone)]
 pub(super) struct Pattern {
-    pub(super) text: String,
-    /// As written. `None` is a parameter.
-    segments: Vec<Option<String>>,
-    /// It ends in `*`, and matches itself and everything under it.
-    is_prefix: bool,
+    /// As written, without the method.
+    pub(super) path: Box<str>,
+    pub(super) method: Option<Method>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Segment<'a> {
+    Literal(&'a str),
+    /// Any one segment. It has a name.
+    Parameter(&'a str),
+    /// What comes before and after a `*` inside a segment.
+    Partial(&'a str, &'a str),
+    /// The path so far and everything under it. Its name may be empty.
+    Rest(&'a str),
+}
+
+impl<'a> Segment<'a> {
+    pub(super) fn of(text: &'a str) -> Self {
+        let in_braces = text.strip_prefix('{').and_then(|name| name.strip_suffix('}'));
+        match (in_braces.filter(|name| !name.contains(['{', '}'])), text.split_once('*')) {
+            _ if matches!(text, "*" | "**") => Self::Rest(""),
+            (Some(name), _) => name.strip_prefix('*').map_or(Self::Parameter(name), Self::Rest),
+            _ if text.starts_with(':') => Self::Parameter(&text[1..]),
+            (None, Some((start, end))) => Self::Partial(start, end),
+            (None, None) => Self::Literal(text),
+        }
+    }
+
+    /// Whether some spelling of a segment matches both.
+    pub(super) fn overlaps(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Literal(one), Self::Literal(other)) => fold(one) == fold(other),
+            (Self::Literal(text), Self::Partial(start, end))
+            | (Self::Partial(start, end), Self::Literal(text)) => {
+                is_between(&fold(text), &fold(start), &fold(end))
+            }
+            (Self::Partial(a, y), Self::Partial(b, z)) => {
+                let [a, y, b, z] = [a, y, b, z].map(fold);
+                (a.starts_with(&*b) || b.starts_with(&*a)) && (y.ends_with(&*z) || z.ends_with(&*y))
+            }
+            _ => true,
+        }
+    }
 }
 
 impl Pattern {
     pub(super) fn everything() -> Self {
-        Self { text: "/*".to_owned(), segments: Vec::new(), is_prefix: true }
+        Self { path: "/*".into(), method: None }
     }
 
+    /// A path, a method and a path, or a method alone.
     pub(super) fn parse(text: &str) -> Result<Self, Error> {
         let refuse = |fix: &str| Err(Error::invalid(format_args!("the path {text:?} {fix}")));
-        let Some(rest) = text.strip_prefix('/') else { return refuse("must start with /") };
-        let (mut segments, mut is_prefix) = (Vec::new(), false);
-        for segment in rest.split('/') {
-            let in_braces = segment.strip_prefix('{').and_then(|name| name.strip_suffix('}'));
-            let in_braces = in_braces.filter(|name| !name.contains(['{', '}']));
-            if is_prefix {
+        let (method, path) = match text.split_once(char::is_whitespace) {
+            _ if text.starts_with('/') => (None, text),
+            Some((method, path)) => (Some(fields::method(method)?), path.trim_start()),
+            None => fields::method(text).map_or((None, text), |method| (Some(method), "/*")),
+        };
+        let Some(rest) = path.strip_prefix('/') else { return refuse("must start with /") };
+
+        let (mut count, mut has_ended) = (0, false);
+        for written in rest.split('/') {
+            if has_ended {
                 return refuse(
                     "has a * before its end; for one segment, write a parameter such as {id}",
                 );
-            } else if matches!(segment, "*" | "**")
-                || in_braces.is_some_and(|name| name.starts_with('*'))
-            {
-                is_prefix = true;
-            } else if in_braces.is_some() || segment.starts_with(':') {
-                segments.push(None);
-            } else if segment.contains(['*', '{', '}']) {
-                return refuse(
-                    "has a * or a parameter inside a segment; each stands alone, as in /users/{id}/*",
-                );
-            } else if segment.contains(['?', '#']) || matches!(segment, "." | "..") {
-                return refuse("has a query, a fragment or a dot segment; write the plain path");
-            } else {
-                segments.push(Some(segment.to_owned()));
             }
+            match Segment::of(written) {
+                Segment::Rest(_) => has_ended = true,
+                Segment::Parameter(_) => {}
+                _ if written.contains(['{', '}']) => {
+                    return refuse(
+                        "has a parameter inside a segment; each stands alone, as in /users/{id}. For a part of a segment, write *",
+                    );
+                }
+                Segment::Partial(_, end) if end.contains('*') => {
+                    return refuse("has two * in one segment; write a list of paths");
+                }
+                _ if written.contains(['?', '#']) || matches!(written, "." | "..") => {
+                    return refuse(
+                        "has a query, a fragment or a dot segment; write the plain path, and a query under `when`",
+                    );
+                }
+                _ => {}
+            }
+            count += usize::from(!has_ended);
         }
-        if segments.len() > MAX_SEGMENTS {
+        if count > MAX_SEGMENTS {
             return refuse(&format!("has over {MAX_SEGMENTS} segments; end it sooner, with /*"));
         }
-        Ok(Self { text: text.to_owned(), segments, is_prefix })
+        Ok(Self { path: path.into(), method })
+    }
+
+    /// As written, with empty ones.
+    pub(super) fn written_segments(&self) -> impl Iterator<Item = Segment<'_>> {
+        self.path.split('/').skip(1).map(Segment::of)
+    }
+
+    /// Those that a limit goes by.
+    pub(super) fn segments(&self) -> impl Iterator<Item = Segment<'_>> {
+        self.written_segments().filter(|segment| *segment != Segment::Literal(""))
     }
 
     pub(super) fn is_everything(&self) -> bool {
-        self.is_prefix && self.segments.is_empty()
+        self.method.is_none() && matches!(self.written_segments().next(), Some(Segment::Rest(_)))
     }
 
     /// To the letter. A parameter or `*` matches nothing that a server might read as another path.
-    pub(super) fn matches_strictly(&self, path: &str) -> bool {
+    pub(super) fn matches_strictly(&self, method: &Method, path: &str) -> bool {
         let is_plain = |segment: &str| {
             !matches!(segment, "" | "." | "..") && !segment.contains(['%', '\\', ';'])
         };
         let mut segments = path.split('/').skip(1);
-        let matches = |expected: &Option<String>| {
-            segments.next().is_some_and(|segment| {
-                expected.as_ref().map_or_else(|| is_plain(segment), |text| text == segment)
-            })
+        let matches = |expected| match expected {
+            Segment::Literal(text) => segments.next() == Some(text),
+            Segment::Parameter(_) => segments.next().is_some_and(is_plain),
+            Segment::Partial(start, end) => {
+                segments.next().is_some_and(|it| is_plain(it) && is_between(it, start, end))
+            }
+            Segment::Rest(_) => segments.all(is_plain),
         };
-        self.segments.iter().all(matches)
-            && segments.all(|segment| self.is_prefix && is_plain(segment))
+        self.method.as_ref().is_none_or(|own| own == method)
+            && self.written_segments().all(matches)
+            && segments.next().is_none()
     }
-}
 
-pub(super) type Segments<'a> = SmallVec<[Cow<'a, str>; 8]>;
-
-/// Calls `visit` with each list of segments that some router might take `path` for.
-pub(super) fn for_each_reading(path: &str, mut visit: impl FnMut(&[Cow<'_, str>])) {
-    // As axum reads it, where `..` and `a%2Fb` can each be a parameter.
-    let mut literal: Segments<'_> = path.split('/').skip(1).map(fold).collect();
-    visit(&literal);
-    let is_odd = |segment: &Cow<'_, str>| {
-        matches!(&**segment, "" | "." | "..") || segment.contains(['/', '\\', ';'])
-    };
-    if !literal.iter().any(is_odd) {
-        return;
+    /// The value of the parameter `name`, which is in lower case, in `segments` that match.
+    pub(super) fn parameter(&self, name: &str, segments: &[Cow<'_, str>]) -> Option<String> {
+        self.segments().enumerate().find_map(|(index, segment)| match segment {
+            Segment::Parameter(own) if lower_case(own) == name => {
+                Some(segments.get(index)?.to_string())
+            }
+            Segment::Rest(own) if lower_case(own) == name => Some(segments.get(index..)?.join("/")),
+            _ => None,
+        })
     }
-    // Behind something that trims slashes.
-    literal.retain(|segment| !segment.is_empty());
-    visit(&literal);
-    // Behind something that resolves dot segments, and perhaps decodes slashes first.
-    for separators in [&[][..], &['/', '\\']] {
-        let mut resolved = Segments::new();
-        for segment in literal.iter().flat_map(|segment| segment.split(separators)) {
-            match segment.split(';').next().unwrap_or(segment) {
-                "" | "." => {}
-                ".." => drop(resolved.pop()),
-                segment => resolved.push(segment.into()),
+
+    pub(super) fn has_parameter(&self, name: &str) -> bool {
+        self.segments().any(|it| matches!(it, Segment::Parameter(own) | Segment::Rest(own) if lower_case(own) == name))
+    }
+
+    /// Whether some path matches both.
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        let (mut own, mut others) = (self.segments(), other.segments());
+        loop {
+            match (own.next(), others.next()) {
+                (Some(Segment::Rest(_)), _) | (_, Some(Segment::Rest(_))) | (None, None) => {
+                    return true;
+                }
+                (Some(one), Some(other)) if one.overlaps(other) => {}
+                _ => return false,
             }
         }
-        visit(&resolved);
     }
-}
 
-/// Decoded, and in lower case.
-fn fold(segment: &str) -> Cow<'_, str> {
-    if segment.bytes().all(|byte| byte.is_ascii() && byte != b'%' && !byte.is_ascii_uppercase()) {
-        return segment.into();
-    }
-    percent_decode_str(segment).decode_utf8_lossy().to_lowercase().into()
-}
-
-/// Finds the patterns that match a path, in time that does not depend on how many there are.
-pub(super) struct Tree<T> {
-    pub(super) literals: HashMap<String, Self>,
-    pub(super) parameter: Option<Box<Self>>,
-    /// Patterns that end here.
-    pub(super) exact: Vec<T>,
-    /// Patterns that end here in `*`.
-    pub(super) prefixes: Vec<T>,
-}
-
-impl<T> Default for Tree<T> {
-    fn default() -> Self {
-        Self {
-            literals: HashMap::default(),
-            parameter: None,
-            exact: Vec::new(),
-            prefixes: Vec::new(),
+    /// Whether this matches, strictly, every path that is written as `other` is.
+    pub(super) fn covers(&self, other: &Self) -> bool {
+        let (mut own, mut others) = (self.written_segments(), other.written_segments());
+        loop {
+            match (own.next(), others.next()) {
+                (Some(Segment::Rest(_)), _) | (None, None) => return true,
+                (_, Some(Segment::Rest(_))) => return false,
+                (Some(Segment::Parameter(_)), Some(other)) if other != Segment::Literal("") => {}
+                (Some(Segment::Partial(start, end)), Some(Segment::Literal(text)))
+                    if is_between(text, start, end) => {}
+                (one, other) if one == other => {}
+                _ => return false,
+            }
         }
     }
 }
 
-impl<T: Copy> Tree<T> {
-    /// The branch for a segment, or for any segment.
-    pub(super) fn branch(&mut self, segment: Option<&str>) -> &mut Self {
-        match segment {
-            Some(text) => self.literals.entry(fold(text).into_owned()).or_default(),
-            None => self.parameter.get_or_insert_default(),
-        }
-    }
-
-    pub(super) fn insert(&mut self, pattern: &Pattern, value: T) {
-        let segments =
-            pattern.segments.iter().map(Option::as_deref).filter(|segment| *segment != Some(""));
-        let end = segments.fold(self, Self::branch);
-        if pattern.is_prefix { end.prefixes.push(value) } else { end.exact.push(value) }
-    }
-
-    pub(super) fn find(&self, segments: &[Cow<'_, str>], found: &mut impl FnMut(T)) {
-        self.prefixes.iter().copied().for_each(&mut *found);
-        let Some((first, rest)) = segments.split_first() else {
-            return self.exact.iter().copied().for_each(found);
-        };
-        for branch in self.literals.get(&**first).into_iter().chain(self.parameter.as_deref()) {
-            branch.find(rest, found);
-        }
+impl std::fmt::Display for Pattern {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.method.iter().try_for_each(|method| write!(f, "{method} "))?;
+        f.write_str(&self.path)
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// Whether a limit on `listed` applies to `method`. Servers send `HEAD` to the handler of `GET`.
+pub(super) fn method_applies(listed: &Method, method: &Method) -> bool {
+    listed.as_str().eq_ignore_ascii_case(method.as_str())
+        || (method == Method::HEAD && listed == Method::GET)
+}
 
-    fn matches(pattern: &str, path: &str) -> (bool, bool) {
-        let (pattern, mut tree, mut is_found) =
-            (Pattern::parse(pattern).unwrap(), Tree::default(), false);
-        tree.insert(&pattern, ());
-        for_each_reading(path, |segments| tree.find(segments, &mut |()| is_found = true));
-        (is_found, pattern.matches_strictly(path))
-    }
-
-    #[test]
-    fn limit_matches_every_spelling_and_an_exemption_only_its_own() {
-        assert_eq!(matches("/v1/search", "/v1/search"), (true, true));
-        assert_eq!(matches("/", "/"), (true, true));
-        for path in [
-            "/v1/search/",
-            "//v1//search",
-            "/V1/Search",
-            "/v1/%73earch",
-            "/v1/./x/../search",
-            "/v1%2Fsearch",
-            "/v1/search;a=b",
-            "/x/%2e%2e/v1/search",
-        ] {
-            assert_eq!(matches("/v1/search", path), (true, false), "{path}");
-        }
-    }
-
-    #[test]
-    fn prefix_goes_by_whole_segments_and_cannot_be_climbed_out_of() {
-        assert_eq!([matches("/a/*", "/a"), matches("/a/*", "/a/b/c")], [(true, true); 2]);
-        assert_eq!(matches("/a/*", "/ab"), (false, false));
-        assert_eq!(
-            [
-                matches("/a/*", "/a/../b"),
-                matches("/a/{id}", "/a/.."),
-                matches("/a/{id}", "/a/b%2Fc")
-            ],
-            [(true, false); 3]
-        );
-    }
+fn is_between(text: &str, start: &str, end: &str) -> bool {
+    text.strip_prefix(start).is_some_and(|rest| rest.ends_with(end))
 }

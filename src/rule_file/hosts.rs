@@ -1,0 +1,96 @@
+//! Finds the lists of hosts that a request is for.
+
+use foldhash::HashMap;
+use http::{
+    header::{FORWARDED, HOST},
+    request::Parts,
+};
+use smallvec::SmallVec;
+
+use crate::key::{ForwardedIp, spelling::lower_case};
+
+/// The number of the empty list, which every request is for.
+const ANY_HOST: u64 = 0;
+/// No domain is longer.
+const MAX_DOMAIN: usize = 255;
+
+/// Rules with the same list of hosts share its number.
+#[derive(Default)]
+pub(super) struct Hosts {
+    lists: HashMap<Vec<String>, u64>,
+    by_name: HashMap<String, Vec<u64>>,
+    /// For `*.example.com`, by `.example.com`.
+    by_domain: HashMap<String, Vec<u64>>,
+}
+
+impl Hosts {
+    pub(super) fn add(&mut self, hosts: &[String]) -> u64 {
+        if hosts.is_empty() {
+            return ANY_HOST;
+        }
+        let next = self.lists.len() as u64 + 1;
+        *self.lists.entry(hosts.to_vec()).or_insert_with(|| {
+            for host in hosts {
+                let (table, name) = match host.strip_prefix('*') {
+                    Some(domain) => (&mut self.by_domain, domain),
+                    None => (&mut self.by_name, host.as_str()),
+                };
+                table.entry(name.to_owned()).or_default().push(next);
+            }
+            next
+        })
+    }
+
+    /// Any name that the request gives counts, and so does any that a trusted proxy has forwarded.
+    pub(super) fn lists_of(&self, request: &Parts, proxy: &ForwardedIp) -> SmallVec<[u64; 4]> {
+        let mut lists = SmallVec::from_slice(&[ANY_HOST]);
+        if self.lists.is_empty() {
+            return lists;
+        }
+        let mut look_up = |host: &str| {
+            let host = lower_case(bare_name(host));
+            let domains = domains(&host)
+                .filter(|_| !self.by_domain.is_empty())
+                .filter_map(|it| self.by_domain.get(it));
+            for list in domains.chain(self.by_name.get(&*host)).flatten() {
+                if let Err(place) = lists.binary_search(list) {
+                    lists.insert(place, *list);
+                }
+            }
+        };
+        let lines = |name| {
+            request
+                .headers
+                .get_all(name)
+                .into_iter()
+                .map(|it: &http::HeaderValue| String::from_utf8_lossy(it.as_bytes()))
+        };
+        request.uri.host().into_iter().for_each(&mut look_up);
+        lines(HOST).for_each(|line| look_up(&line));
+        if proxy.trusts_peer(request) {
+            for line in lines(http::HeaderName::from_static("x-forwarded-host")) {
+                line.split(',').for_each(&mut look_up);
+            }
+            for line in lines(FORWARDED) {
+                let pairs = line.split([',', ';']).filter_map(|pair| pair.split_once('='));
+                let hosts = pairs.filter(|(name, _)| name.trim().eq_ignore_ascii_case("host"));
+                hosts.for_each(|(_, host)| look_up(host.trim().trim_matches('"')));
+            }
+        }
+        lists
+    }
+}
+
+/// `.com` and `.example.com`, for `api.example.com`.
+pub(super) fn domains(host: &str) -> impl Iterator<Item = &str> + Clone {
+    host.rmatch_indices('.')
+        .map(|(dot, _)| &host[dot..])
+        .take_while(|domain| domain.len() <= MAX_DOMAIN)
+}
+
+/// With no user, no port and no final dot.
+pub(super) fn bare_name(host: &str) -> &str {
+    let host = host.trim().rsplit('@').next().unwrap_or(host);
+    let with_port = host.rsplit_once(':').filter(|(_, port)| !port.contains(']'));
+    with_port.map_or(host, |(name, _)| name).trim_end_matches('.')
+}

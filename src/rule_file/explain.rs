@@ -2,10 +2,12 @@ use http::request::Parts;
 
 use super::{
     Application,
-    rule_set::{RuleMatch, RuleSet},
+    compiled_rule::CompiledRule,
+    keys::{Matched, first_present},
+    rule_set::RuleSet,
 };
 use crate::{
-    model::{Key, Rule},
+    model::{Key, RealCost, Rule},
     rejection::Rejection,
 };
 
@@ -15,7 +17,8 @@ use crate::{
 pub struct Explanation {
     /// The line of the `[[exempt]]` that lets it through uncounted, if one does.
     pub exempt_by_line: Option<usize>,
-    /// The rules that it meets, in the order of the file. None if it is exempt.
+    /// The rules that it meets, in the order of the file. None if it is exempt. A rule that is skipped
+    /// for lack of its key is left out.
     pub matches: Vec<Match>,
 }
 
@@ -41,27 +44,37 @@ pub(super) fn explain(rules: &RuleSet, request: &Parts, application: &Applicatio
     if let Some(exemption) = rules.exemption(request) {
         return Explanation { exempt_by_line: Some(exemption.line), matches: Vec::new() };
     }
-    let describe = |found: RuleMatch| {
-        let entry = &rules.entries[found.entry];
-        let pattern = &entry.paths[found.path];
-        let mut reason = format!("the path matches {}", pattern.text);
-        if !entry.methods.is_empty() {
-            reason += &format!(", and the method {:?}", entry.methods);
-        }
-        if !entry.hosts.is_empty() {
-            reason += &format!(", and the host {:?}", entry.hosts);
-        }
-        Match {
+    let describe = |(entry, matched): (&CompiledRule, Matched<'_>)| {
+        let (key, rule) =
+            (first_present(&entry.keys, request, matched), entry.rule_for(request, application));
+        (!key.as_ref().is_err_and(|no_key| entry.skips(no_key))).then(|| Match {
             name: entry.name.clone(),
             line: entry.line,
-            reason,
-            rule: entry.rule_for(request, application),
-            key: super::keys::first_present(&entry.keys, request, pattern),
+            reason: reason(entry, matched),
+            rule,
+            key,
             cost: entry.costs.of(request),
-        }
+        })
     };
     Explanation {
         exempt_by_line: None,
-        matches: rules.matching(request).into_iter().map(describe).collect(),
+        matches: rules.matching(request).into_iter().filter_map(describe).collect(),
     }
+}
+
+fn reason(entry: &CompiledRule, Matched { pattern, .. }: Matched<'_>) -> String {
+    let mut reason = format!("the path matches {}", pattern.path);
+    if let methods @ [_, ..] = entry.methods_of(pattern) {
+        reason += &format!(", and the method {methods:?}");
+    }
+    if !entry.hosts.is_empty() {
+        reason += &format!(", and the host {:?}", entry.hosts);
+    }
+    if !entry.conditions.is_empty() {
+        reason += ", and `when` holds";
+    }
+    if matches!(entry.stand_in.real_cost(), Some(RealCost::OnlyFor(_))) {
+        reason += "; it is charged only for the statuses in `count`";
+    }
+    reason
 }

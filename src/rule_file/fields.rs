@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use http::{HeaderName, Method};
 
-use super::{paths::Pattern, rule_set::plain_host};
+use super::{hosts::bare_name, pattern::Pattern};
 use crate::model::{Error, RealCost};
 
 const METHODS: [&str; 17] = [
@@ -37,12 +37,13 @@ pub(super) fn method(text: &str) -> Result<Method, Error> {
 
 pub(super) fn host(text: &str) -> Result<String, Error> {
     let is_name = |c: char| c.is_ascii_alphanumeric() || "-._:[]".contains(c);
-    if text.is_empty() || !text.chars().all(is_name) {
+    let name = text.strip_prefix("*.").unwrap_or(text);
+    if bare_name(name).is_empty() && name != text || name.is_empty() || !name.chars().all(is_name) {
         return Err(Error::invalid(format_args!(
-            "{text:?} is no host; write one name such as api.example.com, or a list, with no * or scheme"
+            "{text:?} is no host; write a name such as api.example.com or *.example.com, or a list, with no scheme"
         )));
     }
-    Ok(plain_host(text))
+    Ok(bare_name(text).to_ascii_lowercase())
 }
 
 /// `package.Service/Method`, or all of `package.Service`.
@@ -72,7 +73,12 @@ pub(super) fn real_cost(text: &str) -> Result<RealCost, Error> {
     }
 }
 
-pub(super) fn statuses(value: &toml::Value) -> Result<RangeInclusive<u16>, Error> {
+/// A list of statuses, or one.
+pub(super) fn statuses(value: &toml::Value) -> Result<Vec<RangeInclusive<u16>>, Error> {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter().map(status).collect()
+}
+
+fn status(value: &toml::Value) -> Result<RangeInclusive<u16>, Error> {
     let text = value
         .as_str()
         .map(|text| text.trim().to_ascii_lowercase())
@@ -85,5 +91,5 @@ pub(super) fn statuses(value: &toml::Value) -> Result<RangeInclusive<u16>, Error
     });
     range
         .filter(|range| (100..600).contains(range.start()))
-        .ok_or_else(|| Error::invalid("write the statuses to refund as in [\"5xx\", 404]"))
+        .ok_or_else(|| Error::invalid("write a list of statuses, as in [\"5xx\", 404]"))
 }

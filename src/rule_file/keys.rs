@@ -4,9 +4,12 @@ use std::sync::Arc;
 
 use http::request::Parts;
 
-use super::{Application, paths::Pattern};
+use super::{Application, pattern::Pattern, readings::for_each_reading};
 use crate::{
-    key::{BearerToken, ForwardedIp, Global, Header, KeyExtractor, Route},
+    key::{
+        BearerToken, Cookie, ForwardedIp, Global, Header, KeyExtractor, Path, PathParam, Query,
+        Route, Subnet,
+    },
     model::{Error, Key, KeyShape},
     rejection::Rejection,
 };
@@ -17,6 +20,14 @@ pub(super) struct CompositeKey(Vec<Part>);
 enum Part {
     Extractor(Arc<dyn KeyExtractor>),
     Route,
+    Parameter(PathParam),
+}
+
+/// The path of a rule that a request matched, and the number of the reading in which it did.
+#[derive(Clone, Copy)]
+pub(super) struct Matched<'a> {
+    pub(super) pattern: &'a Pattern,
+    pub(super) reading: u8,
 }
 
 impl CompositeKey {
@@ -27,20 +38,29 @@ impl CompositeKey {
     ) -> Result<Self, Error> {
         let part = |word: &str| {
             let word = word.trim().to_lowercase();
-            Ok(Part::Extractor(match (application.keys.get(&word), word.split_once(':'), &*word) {
-                (Some(own), ..) => own.clone(),
-                (_, Some((kind, name)), _) if kind.trim() == "header" => {
-                    Arc::new(Header::new(name)?)
-                }
-                (.., "ip") => Arc::new(address.clone()),
-                (.., "bearer") => Arc::new(BearerToken),
-                (.., "global") => Arc::new(Global),
-                (.., "route") => return Ok(Part::Route),
+            if let Some(own) = application.keys.get(&word) {
+                return Ok(Part::Extractor(own.clone()));
+            }
+            let (kind, name) = word
+                .split_once(':')
+                .map_or((&*word, None), |(kind, name)| (kind.trim(), Some(name)));
+            Ok(Part::Extractor(match (kind, name) {
+                ("header", Some(name)) => Arc::new(Header::new(name)?),
+                ("query", Some(name)) => Arc::new(Query::new(name)?),
+                ("cookie", Some(name)) => Arc::new(Cookie::new(name)?),
+                ("param", Some(name)) => return PathParam::new(name).map(Part::Parameter),
+                ("subnet", Some(prefixes)) => Arc::new(subnet(prefixes)?.behind(address.clone())),
+                ("subnet", None) => Arc::new(Subnet::new().behind(address.clone())),
+                ("ip", None) => Arc::new(address.clone()),
+                ("bearer", None) => Arc::new(BearerToken),
+                ("path", None) => Arc::new(Path),
+                ("global", None) => Arc::new(Global),
+                ("route", None) => return Ok(Part::Route),
                 _ => {
                     let own: String =
                         application.keys.keys().map(|name| format!(", {name}")).collect();
                     return Err(Error::invalid(format_args!(
-                        "the key {word:?} is unknown; write one of ip, header:NAME, bearer, route, global{own}, or have the application register it"
+                        "the key {word:?} is unknown; write one of ip, subnet, header:NAME, bearer, cookie:NAME, query:NAME, param:NAME, path, route, global{own}, or have the application register it"
                     )));
                 }
             }))
@@ -48,22 +68,31 @@ impl CompositeKey {
         text.split('+').map(part).collect::<Result<_, _>>().map(Self)
     }
 
-    fn shape(&self) -> Option<KeyShape> {
-        let shape = |part: &Part| match part {
-            Part::Extractor(extractor) => extractor.key_shape(),
-            Part::Route => Route.key_shape(),
-        };
-        self.0.iter().map(shape).reduce(|earlier, next| earlier.and(&next))
+    /// The names of the path parameters that it needs.
+    pub(super) fn parameters(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().filter_map(|part| match part {
+            Part::Parameter(parameter) => Some(parameter.name()),
+            _ => None,
+        })
     }
 
-    fn extract(&self, request: &Parts, matched: &Pattern) -> Result<Key, Rejection> {
+    fn shape(&self) -> KeyShape {
+        KeyShape::all_of(self.0.iter().map(|part| match part {
+            Part::Extractor(extractor) => extractor.key_shape(),
+            Part::Route => Route.key_shape(),
+            Part::Parameter(parameter) => parameter.key_shape(),
+        }))
+    }
+
+    fn extract(&self, request: &Parts, matched: Matched<'_>) -> Result<Key, Rejection> {
         let mut together: Option<Key> = None;
         for part in &self.0 {
             let key = match part {
                 Part::Extractor(extractor) => extractor.extract(request)?,
                 Part::Route if has_template(request) => Route.extract(request)?,
                 // Never the request's own path, which a caller can spell in endless ways.
-                Part::Route => Route.key_of(&matched.text),
+                Part::Route => Route.key_of(&matched.pattern.path),
+                Part::Parameter(parameter) => matched.key(parameter, request)?,
             };
             together = Some(match together {
                 Some(earlier) => earlier.and(key),
@@ -74,11 +103,35 @@ impl CompositeKey {
     }
 }
 
+impl Matched<'_> {
+    /// From the rule's own path if that names the parameter, and otherwise from axum's route.
+    fn key(self, parameter: &PathParam, request: &Parts) -> Result<Key, Rejection> {
+        let mut value = None;
+        for_each_reading(request, |reading, segments| {
+            if reading == self.reading {
+                value = self.pattern.parameter(parameter.name(), segments);
+            }
+        });
+        value.map_or_else(|| parameter.extract(request), |value| Ok(parameter.key_of(&value)))
+    }
+}
+
+/// `24,48` or `/24, /48`, or an IPv4 prefix alone.
+fn subnet(prefixes: &str) -> Result<Subnet, Error> {
+    let bits = |text: &str| {
+        text.trim().trim_start_matches('/').parse().map_err(|_| {
+            Error::invalid("write a subnet's bits for IPv4 and for IPv6, as in subnet:16,32")
+        })
+    };
+    let (ipv4, ipv6) = prefixes.split_once(',').unwrap_or((prefixes, "48"));
+    Subnet::new().with_prefixes(bits(ipv4)?, bits(ipv6)?)
+}
+
 /// The first of `choices` that the request has, as [`KeyExtractor::or`] picks it.
 pub(super) fn first_present(
     choices: &[CompositeKey],
     request: &Parts,
-    matched: &Pattern,
+    matched: Matched<'_>,
 ) -> Result<Key, Rejection> {
     let mut last_absent = None;
     for choice in choices {
@@ -94,18 +147,18 @@ pub(super) fn first_present(
 pub(super) fn all_present(
     choices: &[CompositeKey],
     request: &Parts,
-    matched: &Pattern,
+    matched: Matched<'_>,
 ) -> Vec<Key> {
     let parts = choices.iter().flat_map(|choice| &choice.0).flat_map(|part| match part {
         Part::Extractor(extractor) => extractor.present_keys(request),
         Part::Route => Vec::new(),
+        Part::Parameter(parameter) => matched.key(parameter, request).into_iter().collect(),
     });
     choices.iter().filter_map(|choice| choice.extract(request, matched).ok()).chain(parts).collect()
 }
 
 pub(super) fn shape(choices: &[CompositeKey]) -> KeyShape {
-    let shapes = choices.iter().filter_map(CompositeKey::shape);
-    shapes.reduce(|earlier, next| earlier.or(&next)).unwrap_or_else(KeyShape::custom)
+    KeyShape::any_of(choices.iter().map(CompositeKey::shape))
 }
 
 fn no_key() -> Rejection {

@@ -41,7 +41,11 @@ pub(super) struct RuleEntry {
     pub(super) grpc: Option<Spanned<Texts>>,
     pub(super) methods: Option<Spanned<Texts>>,
     pub(super) host: Option<Spanned<Texts>>,
+    pub(super) except: Option<Spanned<Texts>>,
+    #[serde(default)]
+    pub(super) when: BTreeMap<String, Spanned<Texts>>,
     pub(super) key: Spanned<Texts>,
+    pub(super) if_no_key: Option<Spanned<String>>,
     pub(super) quota: Spanned<Quotas>,
     pub(super) default_plan: Option<Spanned<String>>,
     pub(super) time_zone: Option<Spanned<String>>,
@@ -53,7 +57,8 @@ pub(super) struct RuleEntry {
     pub(super) quota_from: Option<Spanned<String>>,
     pub(super) settle: Option<Spanned<String>>,
     pub(super) status: Option<Spanned<u16>>,
-    pub(super) refund: Option<Spanned<Vec<toml::Value>>>,
+    pub(super) refund: Option<Spanned<toml::Value>>,
+    pub(super) count: Option<Spanned<toml::Value>>,
     pub(super) lockout: Option<Spanned<String>>,
     pub(super) leased: Option<Spanned<bool>>,
     #[serde(default)]
@@ -100,9 +105,9 @@ pub(super) fn read<'a, V, T>(
 }
 
 /// Reads each text of a field, trimmed. A field that is left out has none.
-pub(super) fn read_each<T>(
-    field: Option<&Spanned<Texts>>,
-    each: impl Fn(&str) -> Result<T, Error>,
+pub(super) fn read_each<'a, T>(
+    field: Option<&'a Spanned<Texts>>,
+    each: impl Fn(&'a str) -> Result<T, Error>,
 ) -> Result<Vec<T>, Mistake> {
     let Some(field) = field else { return Ok(Vec::new()) };
     read(field, |texts| match texts {
@@ -112,4 +117,17 @@ pub(super) fn read_each<T>(
         }
         Texts::Several(texts) => texts.iter().map(|text| each(text.trim())).collect(),
     })
+}
+
+/// Finds the line that a byte of the file is on.
+pub(super) struct Lines(Vec<u32>);
+
+impl Lines {
+    pub(super) fn of(text: &str) -> Self {
+        Self(text.match_indices('\n').map(|(offset, _)| offset as u32).collect())
+    }
+
+    pub(super) fn at(&self, offset: usize) -> usize {
+        self.0.partition_point(|end| (*end as usize) < offset) + 1
+    }
 }

@@ -1,0 +1,273 @@
+//! From one `[[rule]]` as it is written to one that is ready, or to its first mistake.
+
+use foldhash::HashMap;
+use toml::Spanned;
+
+use super::{
+    Application, OfRequest,
+    compiled_rule::CompiledRule,
+    condition::Condition,
+    costs::Costs,
+    fields::{grpc_method, host, method, real_cost, statuses},
+    keys::{self, CompositeKey},
+    pattern::Pattern,
+    syntax::{Lines, Mistake, Quotas, RuleEntry, mistake, read, read_each},
+};
+use crate::{
+    key::ForwardedIp,
+    model::{Algorithm, Error, Family, Quota, RealCost, Rule, parse_span},
+};
+
+/// `None` for a plan that is unlimited.
+type RuleOfEachPlan = HashMap<String, Option<Rule>>;
+
+pub(super) struct Compiler<'a> {
+    pub(super) application: &'a Application,
+    pub(super) lines: Lines,
+}
+
+impl Compiler<'_> {
+    pub(super) fn entry(
+        &self,
+        written: &RuleEntry,
+        address: &ForwardedIp,
+    ) -> Result<CompiledRule, Mistake> {
+        let mut paths = read_each(written.path.as_ref(), Pattern::parse)?;
+        paths.extend(read_each(written.grpc.as_ref(), grpc_method)?);
+        if paths.is_empty() {
+            paths.push(Pattern::everything());
+        }
+        let (default_rule, plans) = self.plans(written, late_cost(written)?.as_ref())?;
+        let rules: Vec<&Rule> = plans.values().chain([&default_rule]).flatten().collect();
+        let anchor = written.anchor.as_ref().filter(|anchor| *anchor.get_ref());
+        if let Some(anchor) = anchor {
+            if self.application.anchor_of.is_none() {
+                return Err(mistake(
+                    anchor.span(),
+                    "the application has registered no anchor; have it do so, or remove this line",
+                ));
+            }
+            if rules.iter().any(|rule| rule.quota().algorithm() != Algorithm::FixedWindow) {
+                return Err(mistake(
+                    anchor.span(),
+                    "only a fixed window can have an anchor; take the algorithm off the quota",
+                ));
+            }
+        }
+        let keys = read_each(Some(&written.key), |text| {
+            CompositeKey::parse(text, address, self.application)
+        })?;
+        let count_of = self.number(written.quota_from.as_ref())?;
+        if let Some(field) = written
+            .quota_from
+            .as_ref()
+            .filter(|_| default_rule.as_ref().is_none_or(|it| it.quota().count() == 0))
+        {
+            return Err(mistake(
+                field.span(),
+                "a caller's own count needs a period; give the rule a quota such as \"1,000/day\"",
+            ));
+        }
+        let shape = keys::shape(&keys);
+        let has_fallback = shape.has_fallback();
+        let stand_in = default_rule.clone().unwrap_or_else(|| {
+            let rule =
+                Rule::new(written.name.get_ref().trim(), Quota::per_second(u32::MAX)).hidden();
+            if written.shadow { rule.shadow() } else { rule }
+        });
+        Ok(CompiledRule {
+            line: self.lines.at(written.name.span().start),
+            name: written.name.get_ref().trim().to_owned(),
+            paths,
+            hosts: read_each(written.host.as_ref(), host)?,
+            methods: read_each(written.methods.as_ref(), method)?,
+            exceptions: read_each(written.except.as_ref(), Pattern::parse)?,
+            conditions: conditions(written)?,
+            skips_without_key: written
+                .if_no_key
+                .as_ref()
+                .map_or(Ok(false), |word| read(word, |word| skips(word)))?,
+            keys,
+            shape,
+            has_fallback,
+            missing_keys: Default::default(),
+            stand_in,
+            costs: costs(written, &rules, self.number(written.cost_from.as_ref())?)?,
+            count_of,
+            bad_counts: Default::default(),
+            default_rule,
+            plans,
+            is_anchored: anchor.is_some(),
+        })
+    }
+
+    /// The application's number that `field` names.
+    fn number(&self, field: Option<&Spanned<String>>) -> Result<Option<OfRequest<u64>>, Mistake> {
+        let numbers = &self.application.numbers;
+        let find = |name: &String| {
+            numbers.get(&name.trim().to_lowercase()).cloned().ok_or_else(|| {
+        Error::invalid(format_args!(
+            "the number {name:?} is not among those that the application has registered: {:?}", numbers.keys()
+        ))
+    })
+        };
+        field.map(|field| read(field, find)).transpose()
+    }
+
+    /// The rule for any plan that is not listed, and the rules of those that are.
+    fn plans(
+        &self,
+        written: &RuleEntry,
+        late_cost: Option<&Spanned<RealCost>>,
+    ) -> Result<(Option<Rule>, RuleOfEachPlan), Mistake> {
+        let quotas = match (written.quota.get_ref(), &written.default_plan) {
+            (Quotas::One(quota), None) => {
+                return Ok((rule(written, quota, late_cost)?, HashMap::default()));
+            }
+            (Quotas::One(_), Some(plan)) => {
+                return Err(mistake(
+                    plan.span(),
+                    "there is one quota for all plans; remove this line",
+                ));
+            }
+            (Quotas::ByPlan(quotas), _) => quotas,
+        };
+        let (mut plans, known) = (HashMap::default(), &self.application.plans);
+        for (plan, quota) in quotas {
+            if !known.contains(plan) {
+                return Err(mistake(
+                    written.quota.span(),
+                    format_args!(
+                        "the plan {plan:?} is not among those that the application has registered: {known:?}"
+                    ),
+                ));
+            }
+            plans.insert(plan.clone(), rule(written, quota, late_cost)?);
+        }
+        let default = written.default_plan.as_ref();
+        match default.and_then(|plan| plans.get(plan.get_ref())) {
+            Some(Some(rule)) => Ok((Some(rule.clone()), plans)),
+            _ => Err(mistake(
+                default.map_or(written.quota.span(), Spanned::span),
+                "set default_plan to one of this rule's plans that is not unlimited; it applies to every other plan",
+            )),
+        }
+    }
+}
+
+/// `None` for `unlimited`.
+fn rule(
+    written: &RuleEntry,
+    quota: &str,
+    late_cost: Option<&Spanned<RealCost>>,
+) -> Result<Option<Rule>, Mistake> {
+    let quota = match quota.trim().to_ascii_lowercase().as_str() {
+        "unlimited" => return Ok(None),
+        "deny" => Quota::per_day(0),
+        _ => read(&written.quota, |_| match quota.parse::<Quota>()? {
+            quota if quota.count() == 0 => Err(Error::invalid(
+                "a count of 0 denies everyone; if that is meant, write \"deny\", and for no limit, \"unlimited\"",
+            )),
+            quota => Ok(quota),
+        })?,
+    };
+    let mut rule = Rule::new(written.name.get_ref().trim(), quota);
+    if let Some(zone) = &written.time_zone {
+        rule = read(zone, |zone| rule.in_time_zone(zone))?;
+    }
+    if let Some(lockout) = &written.lockout {
+        rule = read(lockout, |span| rule.with_lockout(parse_span(span)?))?;
+    }
+    if written.blockable {
+        rule = read(&written.name, |_| rule.blockable())?;
+    }
+    if let Some(leased) = written.leased.as_ref().filter(|leased| *leased.get_ref()) {
+        rule = read(leased, |_| rule.leased())?;
+    }
+    if let Some(late_cost) = late_cost {
+        if quota.algorithm().family() == Family::Slots {
+            return Err(mistake(
+                late_cost.span(),
+                "a request takes one slot, whatever it costs; remove this line",
+            ));
+        }
+        rule = rule.with_real_cost(late_cost.get_ref().clone());
+    }
+    match written.status.as_ref().map(|status| (*status.get_ref(), status.span())) {
+        None | Some((429, _)) => {}
+        Some((503, _)) => rule = rule.for_capacity(),
+        Some((_, span)) => {
+            return Err(mistake(
+                span,
+                "the status is 429, or 503 for a rule that protects capacity",
+            ));
+        }
+    }
+    let rule = if written.shadow { rule.shadow() } else { rule };
+    Ok(Some(if written.hidden { rule.hidden() } else { rule }))
+}
+
+fn costs(
+    written: &RuleEntry,
+    rules: &[&Rule],
+    supplied: Option<OfRequest<u64>>,
+) -> Result<Costs, Mistake> {
+    let fitting = |cost: &u64| {
+        for quota in rules.iter().map(|rule| rule.quota()).filter(|quota| quota.count() > 0) {
+            if quota.algorithm().family() == Family::Slots && *cost != 1 {
+                return Err(Error::invalid(
+                    "a request takes one slot, whatever it costs; remove the cost",
+                ));
+            }
+            if *cost > quota.capacity() {
+                return Err(Error::invalid(format_args!(
+                    "a cost of {cost} can never fit {quota}; lower it, or raise the count or burst"
+                )));
+            }
+        }
+        Ok(*cost)
+    };
+    let usual = written.cost.as_ref().map_or(Ok(1), |cost| read(cost, fitting))?;
+    let listed = written
+        .costs
+        .iter()
+        .map(|(path, cost)| read(cost, |cost| Ok((Pattern::parse(path.trim())?, fitting(cost)?))));
+    Ok(Costs::new(usual, listed.collect::<Result<_, _>>()?, supplied))
+}
+
+/// What `settle` or `count` says.
+fn late_cost(written: &RuleEntry) -> Result<Option<Spanned<RealCost>>, Mistake> {
+    let Some(count) = &written.count else {
+        let settled = |field: &Spanned<String>| {
+            Ok(Spanned::new(field.span(), read(field, |text| real_cost(text))?))
+        };
+        return written.settle.as_ref().map(settled).transpose();
+    };
+    let counted = read(count, statuses)?;
+    let fault = if counted.is_empty() {
+        "the list is empty, so nothing would count; fill it in, or leave the line out"
+    } else if written.refund.is_some() || written.settle.is_some() {
+        "count charges afterwards, so nothing is left to refund or settle; keep only one of them"
+    } else if written.leased.as_ref().is_some_and(|leased| *leased.get_ref()) {
+        "count charges afterwards, so no permits can be leased; keep only one of the two"
+    } else {
+        return Ok(Some(Spanned::new(count.span(), RealCost::OnlyFor(counted.into()))));
+    };
+    Err(mistake(count.span(), fault))
+}
+
+fn conditions(written: &RuleEntry) -> Result<Vec<Condition>, Mistake> {
+    let condition = |(subject, values): (&String, _)| {
+        let texts = read_each(Some(values), Ok)?;
+        read(values, |_| Condition::parse(subject, &texts))
+    };
+    written.when.iter().map(condition).collect()
+}
+
+fn skips(word: &str) -> Result<bool, Error> {
+    match word.trim().to_ascii_lowercase().as_str() {
+        "skip" => Ok(true),
+        "reject" => Ok(false),
+        _ => Err(Error::invalid("write \"skip\" or \"reject\"")),
+    }
+}

@@ -1,0 +1,153 @@
+//! One `[[rule]]`, ready to make a request's check.
+
+use foldhash::HashMap;
+use http::{Method, request::Parts};
+
+use super::{
+    Application, OfRequest,
+    condition::Condition,
+    costs::Costs,
+    keys::{CompositeKey, Matched, all_present, first_present},
+    pattern::{Pattern, method_applies},
+};
+use crate::{
+    key::{ForwardedIp, spelling::whole_path},
+    limiter::{Controls, ListedRule},
+    middleware::MissingKeys,
+    model::{Check, KeyShape, Rule},
+    rejection::Rejection,
+    telemetry::Throttle,
+};
+
+pub(super) struct CompiledRule {
+    pub(super) line: usize,
+    pub(super) name: String,
+    pub(super) paths: Vec<Pattern>,
+    pub(super) hosts: Vec<String>,
+    /// Empty for all.
+    pub(super) methods: Vec<Method>,
+    pub(super) exceptions: Vec<Pattern>,
+    pub(super) conditions: Vec<Condition>,
+    pub(super) skips_without_key: bool,
+    pub(super) keys: Vec<CompositeKey>,
+    pub(super) shape: KeyShape,
+    /// Whether a request can have more than one of its keys.
+    pub(super) has_fallback: bool,
+    pub(super) missing_keys: MissingKeys,
+    /// The default rule, or if that is unlimited, one that carries its name.
+    pub(super) stand_in: Rule,
+    /// `None` is unlimited.
+    pub(super) default_rule: Option<Rule>,
+    pub(super) plans: HashMap<String, Option<Rule>>,
+    pub(super) is_anchored: bool,
+    /// Gives a caller's own count, in place of its plan's.
+    pub(super) count_of: Option<OfRequest<u64>>,
+    pub(super) bad_counts: Throttle,
+    pub(super) costs: Costs,
+}
+
+impl CompiledRule {
+    /// Whether one of its paths is for `method`. A path's own method comes before the rule's.
+    pub(super) fn takes(&self, pattern: &Pattern, method: &Method) -> bool {
+        let listed = self.methods_of(pattern);
+        listed.is_empty() || listed.iter().any(|listed| method_applies(listed, method))
+    }
+
+    /// Empty for all.
+    pub(super) fn methods_of<'a>(&'a self, pattern: &'a Pattern) -> &'a [Method] {
+        pattern.method.as_ref().map_or(&self.methods, std::slice::from_ref)
+    }
+
+    /// Whether `when` and `except` leave the request to this rule.
+    pub(super) fn applies(&self, request: &Parts, client: &ForwardedIp) -> bool {
+        self.conditions.iter().all(|condition| condition.holds(request, client))
+            && !self
+                .exceptions
+                .iter()
+                .any(|it| it.matches_strictly(&request.method, whole_path(request)))
+    }
+
+    pub(super) fn skips(&self, no_key: &Rejection) -> bool {
+        self.skips_without_key && no_key.is_plain_absence()
+    }
+
+    /// `None` if the request's plan is unlimited.
+    pub(super) fn rule_for(&self, request: &Parts, application: &Application) -> Option<Rule> {
+        let plan_of = application.plan_of.as_ref().filter(|_| !self.plans.is_empty());
+        let listed = plan_of.and_then(|plan_of| self.plans.get(&plan_of(request)?));
+        let of_plan = listed.unwrap_or(&self.default_rule).as_ref();
+        let Some(count) = self.count_of.as_ref().and_then(|count_of| count_of(request)) else {
+            return of_plan.cloned();
+        };
+
+        // A plan that is unlimited or denied has no period of its own.
+        let model =
+            of_plan.filter(|rule| rule.quota().count() > 0).or(self.default_rule.as_ref())?;
+        let own = model.with_own_count(count).inspect_err(|cause| {
+    if self.bad_counts.is_due() {
+        tracing::warn!(rule = self.name, count, %cause, "a caller's own count is refused, so its plan's applies");
+    }
+});
+        own.ok().or_else(|| of_plan.cloned())
+    }
+
+    pub(super) fn listed(&self) -> Vec<ListedRule> {
+        let usual = ListedRule {
+            is_anchored: Some(self.is_anchored),
+            has_own_counts: self.count_of.is_some(),
+            is_unlimited: self.default_rule.is_none(),
+            ..ListedRule::new(self.stand_in.clone(), self.shape.clone())
+        };
+        let of_plan = |(plan, rule): (&String, &Option<Rule>)| {
+            Some(ListedRule { rule: rule.clone()?, plan: Some(plan.clone()), ..usual.clone() })
+        };
+        let mut plans: Vec<ListedRule> = self.plans.iter().filter_map(of_plan).collect();
+        plans.sort_by(|one, other| one.plan.cmp(&other.plan));
+        if plans.is_empty() { vec![usual] } else { plans }
+    }
+
+    /// `None` if the rule does not count this request.
+    pub(super) fn check(
+        &self,
+        matched: Matched<'_>,
+        request: &Parts,
+        application: &Application,
+        controls: Option<&dyn Controls>,
+    ) -> Result<Option<Check>, Rejection> {
+        let rule = self.rule_for(request, application);
+        let key = rule.as_ref().map(|_| first_present(&self.keys, request, matched));
+        // No other key, missing key or unlimited plan is a way around a ban. The check spends nothing,
+        // in case the ban is lifted before it is decided.
+        let may_dodge = self.has_fallback || !matches!(key, Some(Ok(_)));
+        let controls_of_bans = controls.filter(|_| may_dodge && !self.stand_in.is_shadow());
+        let all_keys = || all_present(&self.keys, request, matched);
+        if let Some(banned) = controls_of_bans.and_then(|it| it.first_banned(&all_keys)) {
+            return Ok(Some(
+                Check::new(rule.as_ref().unwrap_or(&self.stand_in), banned).with_cost(0),
+            ));
+        }
+        let key = || key.unwrap_or_else(|| first_present(&self.keys, request, matched));
+        let mut check = match (rule, self.default_rule.as_ref().zip(controls)) {
+            (Some(rule), _) => match key() {
+                Ok(key) => Check::new(rule, key),
+                Err(rejection) if self.skips(&rejection) => return Ok(None),
+                Err(rejection) => {
+                    let rules = std::slice::from_ref(&rule);
+                    return self.missing_keys.report(rules, rejection, controls).map(|()| None);
+                }
+            },
+            // An override holds under an unlimited plan too.
+            (None, Some((default, controls))) => match key() {
+                Ok(key) if controls.sets_count(default, &key) => Check::new(default, key),
+                _ => return Ok(None),
+            },
+            (None, None) => return Ok(None),
+        };
+        check.set_price(self.costs.of(request));
+        let anchor_of = application.anchor_of.as_ref().filter(|_| self.is_anchored);
+        Ok(Some(match anchor_of.and_then(|anchor_of| anchor_of(request)) {
+            Some(anchor) => check.with_anchor(anchor),
+            None => check,
+        }))
+    }
+}

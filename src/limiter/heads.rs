@@ -37,21 +37,21 @@ pub(super) struct Heads {
     /// Spares refunds the lock while nobody waits.
     count: AtomicUsize,
     last_ticket: AtomicU64,
-/// Each rises when room is made on a counter that hashes to it.
-wakes: [AtomicU64; 32],
+    /// Each rises when room is made on a counter that hashes to it.
+    wakes: [AtomicU64; 32],
 }
 
 #[derive(Default)]
 struct Sleepers {
     /// Each with the cost that its head needs room for.
-alarms: BTreeMap<Rank, (u64, Arc<Notify>)>,
+    alarms: BTreeMap<Rank, (u64, Arc<Notify>)>,
     reservations: BTreeMap<Rank, Reservation>,
 }
 
 struct Reservation {
     from_us: u64,
-/// When its head will try again.
-retry_us: u64,
+    /// When its head will try again.
+    retry_us: u64,
     /// Nothing is sent. Dropping it ends the wait of those who stand back.
     end: watch::Sender<()>,
 }
@@ -81,14 +81,19 @@ impl Heads {
     pub(super) fn enter(&self, check: &Check, ticket: Ticket) -> Sleeper<'_> {
         let (counter_hash, alarm) = (check.counter_hash, Arc::new(Notify::new()));
         let rank = (Reverse(check.rule.original().quota().capacity()), ticket);
-        self.counters.lock().entry(counter_hash).or_default().alarms.insert(rank, (check.cost, alarm.clone()));
+        self.counters
+            .lock()
+            .entry(counter_hash)
+            .or_default()
+            .alarms
+            .insert(rank, (check.cost, alarm.clone()));
         self.count.fetch_add(1, Ordering::SeqCst);
         Sleeper { heads: self, counter_hash, rank, alarm }
     }
 
     /// Tells the first of the heads that wait for this counter to try again now.
     pub(super) fn wake(&self, counter_hash: u64) {
-self.wakes[counter_hash as usize % self.wakes.len()].fetch_add(1, Ordering::SeqCst);
+        self.wakes[counter_hash as usize % self.wakes.len()].fetch_add(1, Ordering::SeqCst);
         if self.count.load(Ordering::SeqCst) > 0
             && let Some(sleepers) = self.counters.lock().get(&counter_hash)
             && let Some((_, alarm)) = sleepers.alarms.values().next()
@@ -98,12 +103,14 @@ self.wakes[counter_hash as usize % self.wakes.len()].fetch_add(1, Ordering::SeqC
     }
 
     /// Changes whenever room is made for `pending`, so that a head can tell if it has missed that.
-pub(super) fn wakes_of(&self, pending: &PendingDecision) -> u64 {
-    let of = |check: &Check| self.wakes[check.counter_hash as usize % self.wakes.len()].load(Ordering::SeqCst);
-    pending.checks().map(of).fold(0, u64::wrapping_add)
-}
+    pub(super) fn wakes_of(&self, pending: &PendingDecision) -> u64 {
+        let of = |check: &Check| {
+            self.wakes[check.counter_hash as usize % self.wakes.len()].load(Ordering::SeqCst)
+        };
+        pending.checks().map(of).fold(0, u64::wrapping_add)
+    }
 
-/// A reservation that the caller must stand back for.
+    /// A reservation that the caller must stand back for.
     pub(super) fn reservation_ahead(
         &self,
         pending: &PendingDecision,
@@ -117,21 +124,29 @@ pub(super) fn wakes_of(&self, pending: &PendingDecision) -> u64 {
         pending.checks().filter(|check| !check.rule.is_shadow()).find_map(|check| {
             let own = (Reverse(check.rule.original().quota().capacity()), ticket);
             let mut ahead = counters.get(&check.counter_hash)?.reservations.range(..own).rev();
-            ahead.find(|(_, it)| it.from_us <= now_us).map(|(_, it)| Reserved { counter_hash: check.counter_hash, retry_us: it.retry_us, end: it.end.subscribe() })
+            ahead.find(|(_, it)| it.from_us <= now_us).map(|(_, it)| Reserved {
+                counter_hash: check.counter_hash,
+                retry_us: it.retry_us,
+                end: it.end.subscribe(),
+            })
         })
     }
 }
 
 impl Sleeper<'_> {
     /// Offers room that was too small for `cost` to the next head that needs less.
-pub(super) fn pass_on(&self, cost: u64) {
-    if let Some(sleepers) = self.heads.counters.lock().get(&self.counter_hash) {
-        let mut later = sleepers.alarms.range(self.rank..).skip(1).take(MAX_PASSED_OVER).map(|(_, it)| it);
-        later.find(|(needed, _)| *needed < cost).into_iter().for_each(|(_, alarm)| alarm.notify_one());
+    pub(super) fn pass_on(&self, cost: u64) {
+        if let Some(sleepers) = self.heads.counters.lock().get(&self.counter_hash) {
+            let mut later =
+                sleepers.alarms.range(self.rank..).skip(1).take(MAX_PASSED_OVER).map(|(_, it)| it);
+            later
+                .find(|(needed, _)| *needed < cost)
+                .into_iter()
+                .for_each(|(_, alarm)| alarm.notify_one());
+        }
     }
-}
 
-/// Replaces any earlier reservation, so those who stand back look again.
+    /// Replaces any earlier reservation, so those who stand back look again.
     pub(super) fn reserve(&self, from_us: u64, retry_us: u64) {
         if let Some(sleepers) = self.heads.counters.lock().get_mut(&self.counter_hash) {
             let reservation = Reservation { from_us, retry_us, end: watch::Sender::new(()) };

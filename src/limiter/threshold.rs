@@ -45,12 +45,12 @@ impl Decider {
     /// With no controls and no outage policy. `None` if the store fails.
     async fn ask_the_store(&self, action: Action, check: Check) -> Option<Outcome> {
         let answer = match self.submit(Instant::now(), action, check.into()).await {
-    Ok(answer) => answer,
-    // If Redis has run a charge that timed out, no other instance will tell.
-    Err(mut failure) => failure.late.pop()?.await.0.ok()?,
-};
-answer.outcomes().first().cloned()
-}
+            Ok(answer) => answer,
+            // If Redis has run a charge that timed out, no other instance will tell.
+            Err(mut failure) => failure.late.pop()?.await.0.ok()?,
+        };
+        answer.outcomes().first().cloned()
+    }
 }
 
 fn companion(check: &Check, suffix: &str, count: u64) -> Check {

@@ -76,83 +76,95 @@ impl Waiter {
     }
 
     async fn wait_at_head(&self, place: &Place<'_>) -> Decision {
-    let Decider { clock, heads, .. } = &*self.decider;
-    let ticket = heads.next_ticket();
-    let mut sleeper: Option<Sleeper<'_>> = None;
-    // The counter that it waits for, and when that should first have had room.
-    let (mut due, mut was_woken): (Option<(u64, u64)>, _) = (None, false);
-    loop {
-        let mut changes = self.changes_of_controls();
-        if let Some(mut reserved) = self.reservation_ahead(ticket) {
-            // Whoever stands back reserves nothing, so no two heads can wait for each other.
-            sleeper = None;
-            let time_out = self.sleep_until(self.give_up_us.unwrap_or(0), &mut changes);
-            if let Either::Right((true, _)) = select(pin!(reserved.end.changed()), pin!(time_out)).await {
-                return self.last_attempt(ticket).await;
+        let Decider { clock, heads, .. } = &*self.decider;
+        let ticket = heads.next_ticket();
+        let mut sleeper: Option<Sleeper<'_>> = None;
+        // The counter that it waits for, and when that should first have had room.
+        let (mut due, mut was_woken): (Option<(u64, u64)>, _) = (None, false);
+        loop {
+            let mut changes = self.changes_of_controls();
+            if let Some(mut reserved) = self.reservation_ahead(ticket) {
+                // Whoever stands back reserves nothing, so no two heads can wait for each other.
+                sleeper = None;
+                let time_out = self.sleep_until(self.give_up_us.unwrap_or(0), &mut changes);
+                if let Either::Right((true, _)) =
+                    select(pin!(reserved.end.changed()), pin!(time_out)).await
+                {
+                    return self.last_attempt(ticket).await;
+                }
+                continue;
             }
-            continue;
-        }
 
-        let wakes = heads.wakes_of(&self.pending);
-        let decision = self.attempt().await;
-        let denying = decision.outcomes().iter().filter(|outcome| outcome.denies());
-        let slowest = denying.max_by_key(|outcome| outcome.wait);
-        let Some((pause, slowest)) = self.retry_pause(&decision).zip(slowest) else {
-            // What was given back may be enough for the next head too.
-            if let Some(counter_hash) = sleeper.take().map(|it| it.counter_hash).filter(|_| was_woken) {
-                heads.wake(counter_hash);
+            let wakes = heads.wakes_of(&self.pending);
+            let decision = self.attempt().await;
+            let denying = decision.outcomes().iter().filter(|outcome| outcome.denies());
+            let slowest = denying.max_by_key(|outcome| outcome.wait);
+            let Some((pause, slowest)) = self.retry_pause(&decision).zip(slowest) else {
+                // What was given back may be enough for the next head too.
+                if let Some(counter_hash) =
+                    sleeper.take().map(|it| it.counter_hash).filter(|_| was_woken)
+                {
+                    heads.wake(counter_hash);
+                }
+                return decision;
+            };
+
+            // What is left of a fixed window is of no use to this caller, so others may have it.
+            let (check, retry_us) = (&slowest.check, clock.after(pause));
+            let leftover_until_us = match check.rule.quota().algorithm() {
+                Algorithm::FixedWindow => clock.after(pause.saturating_sub(NEAR_TURN)),
+                _ => 0,
+            };
+            place.offer_leftover(Room::after(&decision), leftover_until_us);
+
+            due.take_if(|(counter_hash, _)| *counter_hash != check.counter_hash);
+            let (_, due_us) = *due.get_or_insert((check.counter_hash, retry_us));
+            if let Some(earlier) = sleeper.as_ref().filter(|_| was_woken) {
+                earlier.pass_on(if earlier.counter_hash == check.counter_hash {
+                    check.cost
+                } else {
+                    u64::MAX
+                });
             }
-            return decision;
-        };
-
-        // What is left of a fixed window is of no use to this caller, so others may have it.
-        let (check, retry_us) = (&slowest.check, clock.after(pause));
-        let leftover_until_us = match check.rule.quota().algorithm() {
-            Algorithm::FixedWindow => clock.after(pause.saturating_sub(NEAR_TURN)),
-            _ => 0,
-        };
-        place.offer_leftover(Room::after(&decision), leftover_until_us);
-
-        due.take_if(|(counter_hash, _)| *counter_hash != check.counter_hash);
-        let (_, due_us) = *due.get_or_insert((check.counter_hash, retry_us));
-        if let Some(earlier) = sleeper.as_ref().filter(|_| was_woken) {
-            earlier.pass_on(if earlier.counter_hash == check.counter_hash { check.cost } else { u64::MAX });
-        }
-        sleeper.take_if(|it| it.counter_hash != check.counter_hash);
-        let sleeper = sleeper.get_or_insert_with(|| {
-            let sleeper = heads.enter(check, ticket);
-            if heads.wakes_of(&self.pending) != wakes {
-                sleeper.alarm.notify_one();
+            sleeper.take_if(|it| it.counter_hash != check.counter_hash);
+            let sleeper = sleeper.get_or_insert_with(|| {
+                let sleeper = heads.enter(check, ticket);
+                if heads.wakes_of(&self.pending) != wakes {
+                    sleeper.alarm.notify_one();
+                }
+                sleeper
+            });
+            if due_us <= clock.now_us() && slowest.denial == Denial::QuotaSpent {
+                sleeper.reserve(leftover_until_us, retry_us);
             }
-            sleeper
-        });
-        if due_us <= clock.now_us() && slowest.denial == Denial::QuotaSpent {
-            sleeper.reserve(leftover_until_us, retry_us);
+            let (sleep, alarm) =
+                (self.sleep_until(retry_us, &mut changes), sleeper.alarm.notified());
+            was_woken = matches!(select(pin!(sleep), pin!(alarm)).await, Either::Right(_));
         }
-        let (sleep, alarm) = (self.sleep_until(retry_us, &mut changes), sleeper.alarm.notified());
-        was_woken = matches!(select(pin!(sleep), pin!(alarm)).await, Either::Right(_));
     }
-}
 
-/// For a caller whose time is up. Room that another has reserved is no room.
-async fn last_attempt(&self, ticket: Ticket) -> Decision {
-    let Some(reserved) = self.reservation_ahead(ticket) else { return self.attempt().await };
-    let peeked = self.decider.decide(Action::Peek, self.pending.clone()).await;
-    let wait = Wait::Millis(self.decider.clock.until(reserved.retry_us).as_millis().max(1) as u64);
-    let mut outcomes = peeked.outcomes().to_vec();
-    for outcome in outcomes.iter_mut().filter(|it| it.check.counter_hash == reserved.counter_hash) {
-        (outcome.wait, outcome.remaining) = (outcome.wait.max(wait), 0);
+    /// For a caller whose time is up. Room that another has reserved is no room.
+    async fn last_attempt(&self, ticket: Ticket) -> Decision {
+        let Some(reserved) = self.reservation_ahead(ticket) else { return self.attempt().await };
+        let peeked = self.decider.decide(Action::Peek, self.pending.clone()).await;
+        let wait =
+            Wait::Millis(self.decider.clock.until(reserved.retry_us).as_millis().max(1) as u64);
+        let mut outcomes = peeked.outcomes().to_vec();
+        for outcome in
+            outcomes.iter_mut().filter(|it| it.check.counter_hash == reserved.counter_hash)
+        {
+            (outcome.wait, outcome.remaining) = (outcome.wait.max(wait), 0);
+        }
+        let denial = Decision::new(outcomes, peeked.source(), peeked.cause().cloned());
+        // The policy `allow()` counts nothing, and so has nothing to reserve.
+        if denial.is_allowed() { self.attempt().await } else { denial }
     }
-    let denial = Decision::new(outcomes, peeked.source(), peeked.cause().cloned());
-    // The policy `allow()` counts nothing, and so has nothing to reserve.
-    if denial.is_allowed() { self.attempt().await } else { denial }
-}
 
-fn reservation_ahead(&self, ticket: Ticket) -> Option<Reserved> {
-    reservation_ahead(&self.decider, &self.pending, ticket)
-}
+    fn reservation_ahead(&self, ticket: Ticket) -> Option<Reserved> {
+        reservation_ahead(&self.decider, &self.pending, ticket)
+    }
 
-async fn time_out(&self) {
+    async fn time_out(&self) {
         self.decider.clock.sleep_until(self.give_up_us.unwrap_or(0)).await;
     }
 
@@ -253,11 +265,16 @@ pub(super) fn retry_pause(
 
 /// Whether a caller who has just come must let others go first.
 pub(super) fn must_queue(decider: &Decider, pending: &PendingDecision) -> bool {
-    reservation_ahead(decider, pending, NO_TICKET).is_some() || decider.lines.must_queue(pending, decider.clock.now_us())
+    reservation_ahead(decider, pending, NO_TICKET).is_some()
+        || decider.lines.must_queue(pending, decider.clock.now_us())
 }
 
 /// A ban, a pause or an exemption is not kept waiting.
-fn reservation_ahead(decider: &Decider, pending: &PendingDecision, ticket: Ticket) -> Option<Reserved> {
+fn reservation_ahead(
+    decider: &Decider,
+    pending: &PendingDecision,
+    ticket: Ticket,
+) -> Option<Reserved> {
     let ahead = |pending| decider.heads.reservation_ahead(pending, ticket, decider.clock.now_us());
     ahead(pending)?;
     let mut controlled = pending.clone();

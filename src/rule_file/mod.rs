@@ -12,13 +12,22 @@
 //! The [manual](crate::manual::rules_file) has the format.
 
 mod compile;
+mod compile_rule;
+mod compiled_rule;
+mod condition;
+mod costs;
 mod explain;
 mod fields;
+mod hosts;
 mod keys;
 mod overlap;
-mod paths;
+mod pattern;
+mod readings;
+mod reload;
 mod rule_set;
 mod syntax;
+mod tree;
+mod warnings;
 mod watch;
 
 use std::{collections::BTreeMap, fmt, path::Path, sync::Arc, time::SystemTime};
@@ -157,8 +166,8 @@ impl RuleFile {
         .listing(Arc::new(move || file.0.rules.load().listed()))
     }
 
-    /// Puts other rules in force, all at once. Callers keep their usage under rules whose name,
-    /// algorithm and period stay.
+    /// Puts other rules in force, all at once. Each rule whose callers
+    /// [do not keep their usage](crate::manual::rules_file#changes-and-mistakes) is logged.
     ///
     /// # Errors
     ///
@@ -170,6 +179,12 @@ impl RuleFile {
     /// The rules in force, with one for each plan.
     pub fn rules(&self) -> Vec<Rule> {
         self.0.rules.load().rules()
+    }
+
+    /// What in the rules in force cannot do what it seems to, each with its line and the fix. These are
+    /// logged when the rules are loaded, too.
+    pub fn warnings(&self) -> Vec<String> {
+        self.0.rules.load().warnings.clone()
     }
 
     /// Which rules `request` would meet, and why. Nothing is counted.
@@ -197,7 +212,8 @@ impl Shared {
     fn replace(&self, origin: &str, text: &str) -> Result<(), Error> {
         let rules = compile::compile(origin, text, &self.application)?;
         rules.rules().iter().for_each(telemetry::rule_in_use);
-        self.rules.store(Arc::new(rules));
+        let rules = Arc::new(rules);
+        reload::log_fresh_starts(&self.rules.swap(rules.clone()), &rules);
         Ok(())
     }
 }

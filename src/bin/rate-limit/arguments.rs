@@ -183,7 +183,13 @@ pub(crate) enum Command {
     /// List who changed what, when and why
     Log,
     /// Check a rules file
-    Check(File),
+    Check {
+        #[command(flatten)]
+        file: File,
+        /// Fail on warnings too
+        #[arg(long)]
+        strict: bool,
+    },
     /// Say which rules of a file apply to a request, and why
     Explain {
         #[command(flatten)]

@@ -12,14 +12,26 @@ use tower_redis_rate_limit::{
 
 use crate::{
     arguments::{File, Request},
-    report::{Report, table},
+    report::{Report, ascii_json, table},
     views::{rule_json, rule_list},
 };
 
-pub(crate) fn check(file: &File) -> Result<Report> {
-    let mut report = rule_list(&load(file, None)?.rules());
-    report.lines.push(format!("{} has no mistakes.", file.file.display()));
-    Ok(report)
+pub(crate) fn check(file: &File, is_strict: bool, as_json: bool) -> Result<Report> {
+    let rules = load(file, None)?;
+    let (mut report, warnings) = (rule_list(&rules.rules()), rules.warnings());
+    report.lines.extend(warnings.iter().map(|warning| format!("warning: {warning}")));
+    report.lines.push(match warnings.len() {
+        0 => format!("{} has no mistakes.", file.file.display()),
+        count => format!(
+            "{} loads, but may not do what is meant. Warnings: {count}.",
+            file.file.display()
+        ),
+    });
+    // The JSON is a list of rules, with no place for them.
+    if as_json && !warnings.is_empty() {
+        eprintln!("{}", ascii_json(&json!({ "warnings": warnings })));
+    }
+    Ok(Report { is_success: !is_strict || warnings.is_empty(), ..report })
 }
 
 pub(crate) fn explain(file: &File, request: &Request) -> Result<Report> {

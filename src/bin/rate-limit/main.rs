@@ -96,7 +96,7 @@ async fn run(arguments: &Arguments) -> Result<Report> {
         }
         Command::Controls => views::controls(&operator()?).await,
         Command::Log => views::log(&operator()?).await,
-        Command::Check(file) => files::check(file),
+        Command::Check { file, strict } => files::check(file, *strict, arguments.json),
         Command::Explain { file, request } => files::explain(file, request),
     }
 }

@@ -101,7 +101,7 @@ pub(crate) fn printable(text: &str) -> String {
 }
 
 /// JSON itself lets some control characters through.
-fn ascii_json(value: &Value) -> String {
+pub(crate) fn ascii_json(value: &Value) -> String {
     let escape = |unit: u16| match u8::try_from(unit) {
         Ok(byte @ b' '..=b'~') => char::from(byte).to_string(),
         _ => format!("\\u{unit:04x}"),

@@ -1,0 +1,40 @@
+//! Says what a new version of the file means for the usage that callers have.
+
+use foldhash::HashMap;
+
+use super::rule_set::RuleSet;
+use crate::limiter::ListedRule;
+
+/// Logs each rule that does not go on with the counters that it had.
+pub(super) fn log_fresh_starts(old: &RuleSet, new: &RuleSet) {
+    let before: HashMap<&str, Vec<ListedRule>> =
+        old.entries.iter().map(|entry| (entry.name.as_str(), entry.listed())).collect();
+    for entry in &new.entries {
+        let earlier = before.get(entry.name.as_str()).map_or(&[][..], Vec::as_slice);
+        let change = |now: &ListedRule| {
+            let counted = || earlier.iter().filter(|it| !it.is_unlimited);
+            let same_plan = counted().find(|it| it.plan == now.plan);
+            let same_counter = || counted().find(|it| it.rule.counter() == now.rule.counter());
+            same_plan
+                .or_else(same_counter)
+                .or(counted().next())
+                .map_or(Some("it is new, or was unlimited"), |it| difference(it, now))
+        };
+        let listed = entry.listed();
+        if let Some(because) = listed.iter().filter(|it| !it.is_unlimited).find_map(change) {
+            tracing::warn!(rule = entry.name, because, "the rule's usage starts afresh");
+        }
+    }
+}
+
+fn difference(old: &ListedRule, new: &ListedRule) -> Option<&'static str> {
+    [
+        (old.rule.is_shadow() != new.rule.is_shadow(), "a shadow has counters of its own"),
+        (old.rule.counter() != new.rule.counter(), "its period or algorithm has changed"),
+        (old.rule.zone_name() != new.rule.zone_name(), "its time zone has changed"),
+        (old.is_anchored != new.is_anchored, "its anchor has changed"),
+        (old.shape != new.shape, "its key has changed"),
+    ]
+    .into_iter()
+    .find_map(|(differs, cause)| differs.then_some(cause))
+}

@@ -1,0 +1,201 @@
+//! Finds what loads, but cannot do what its author meant.
+
+use std::ops::Range;
+
+use http::Method;
+use toml::Spanned;
+
+use super::{
+    compiled_rule::CompiledRule,
+    pattern::{Pattern, Segment, method_applies},
+    rule_set::{Exemption, RuleSet},
+    syntax::{File, Mistake, RuleEntry, mistake},
+};
+
+const MAX_WARNINGS: usize = 100;
+/// Patterns are compared in pairs, until about so many bytes have been read.
+const MAX_COMPARED: usize = 100_000_000;
+
+struct Linter {
+    warnings: Vec<Mistake>,
+    compared: usize,
+}
+
+pub(super) fn of(file: &File, set: &RuleSet) -> Vec<Mistake> {
+    let mut linter = Linter { warnings: Vec::new(), compared: 0 };
+    for (written, exemption) in file.exempt.iter().zip(&set.exemptions) {
+        exemption
+            .paths
+            .iter()
+            .for_each(|path| linter.check_syntax(span(&written.get_ref().path, written), path));
+    }
+    for (written, rule) in file.rule.iter().zip(&set.entries) {
+        linter.check_paths(written, rule, &set.exemptions);
+        linter.check_costs_and_exceptions(written, rule);
+        for host in rule.hosts.iter().filter(|host| host.starts_with('.') || *host == "_") {
+            let fix = if host == "_" {
+                "for all hosts, leave the line out".to_owned()
+            } else {
+                format!("for subdomains, write \"*{host}\"")
+            };
+            linter.warn(
+                span(&written.host, &written.name),
+                format_args!("the host {host:?} never matches; {fix}"),
+            );
+        }
+    }
+    if linter.compared > MAX_COMPARED {
+        linter.warn(0..0, format_args!("there are too many paths to compare them all"));
+    }
+    linter.warnings.sort_by_key(|warning| warning.offset);
+    linter.warnings
+}
+
+fn span<T, U>(field: &Option<Spanned<T>>, or_else: &Spanned<U>) -> Range<usize> {
+    field.as_ref().map_or(or_else.span(), Spanned::span)
+}
+
+impl Linter {
+    fn warn(&mut self, span: Range<usize>, text: std::fmt::Arguments<'_>) {
+        if self.warnings.len() < MAX_WARNINGS {
+            self.warnings.push(mistake(span, text));
+        }
+    }
+
+    /// The first of `others` for which `test` holds. `Err` once too much has been compared.
+    fn find<'a, T>(
+        &mut self,
+        pattern: &Pattern,
+        others: impl Iterator<Item = (&'a Pattern, T)>,
+        test: impl Fn(&Pattern, &T) -> bool,
+    ) -> Result<Option<T>, ()> {
+        for (other, value) in others {
+            self.compared += 32 + pattern.path.len() + other.path.len();
+            if self.compared > MAX_COMPARED {
+                return Err(());
+            } else if test(other, &value) {
+                return Ok(Some(value));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Other routers' patterns are taken to the letter here.
+    fn check_syntax(&mut self, span: Range<usize>, pattern: &Pattern) {
+        let is_regex = |text: &str| {
+            text.contains(['[', ']', '|', '^', '\\']) || text.contains(".+") || text.ends_with('$')
+        };
+        let fix = pattern.path.split('/').find_map(|text| match Segment::of(text) {
+            Segment::Parameter(name) if name.ends_with(['+', '*']) || name.ends_with(":path") || name.ends_with("...") => {
+                Some("a parameter is one segment; for all that follow, write {*rest}")
+            }
+            Segment::Parameter(_) | Segment::Rest(_) => None,
+            _ if text.contains(['<', '>']) => Some("write a parameter as {id}"),
+            _ if is_regex(text) || matches!(text, ".*" | "(.*)") => {
+                Some("there are no regular expressions; write {id} for a segment, v* for part of one, or /* for all that follow")
+            }
+            _ if text.contains(char::is_whitespace) => Some("for several paths, write a list"),
+            _ => None,
+        });
+        if let Some(fix) = fix {
+            self.warn(
+                span,
+                format_args!("the path {:?} does not match what it seems to; {fix}", pattern.path),
+            );
+        }
+    }
+
+    fn check_paths(&mut self, written: &RuleEntry, rule: &CompiledRule, exemptions: &[Exemption]) {
+        let at = span(&written.path, &written.name);
+        let is_for_all = |exemption: &&Exemption| exemption.addresses.is_empty();
+        let everything = Pattern::everything();
+        for path in &rule.paths {
+            self.check_syntax(at.clone(), path);
+            let (methods, text) = (rule.methods_of(path), path.to_string());
+            let includes = |listed: &[Method]| {
+                listed.is_empty()
+                    || (!methods.is_empty() && methods.iter().all(|it| listed.contains(it)))
+            };
+            let covers = |other: &Pattern| includes(other.method.as_slice()) && other.covers(path);
+
+            let exempt = exemptions.iter().filter(is_for_all).flat_map(|exemption| {
+                let paths =
+                    exemption.paths.iter().chain(exemption.paths.is_empty().then_some(&everything));
+                paths.map(move |path| (path, exemption))
+            });
+            if self.compared <= MAX_COMPARED
+                && let Ok(Some(by)) =
+                    self.find(path, exempt, |other, it| covers(other) && includes(&it.methods))
+            {
+                self.warn(at.clone(), format_args!("{text:?} is exempt by line {}, so this rule never applies to it; narrow that exemption, or use `except` in the other rules", by.line));
+            }
+            if let Ok(Some(())) =
+                self.find(path, rule.exceptions.iter().map(|it| (it, ())), |other, ()| {
+                    covers(other)
+                })
+            {
+                self.warn(
+                    span(&written.except, &written.name),
+                    format_args!("this leaves nothing of {text:?}; narrow it"),
+                );
+            }
+        }
+
+        if written.methods.is_some() && rule.paths.iter().all(|path| path.method.is_some()) {
+            self.warn(
+                span(&written.methods, &written.name),
+                format_args!("every path has its own method, so this line does nothing; remove it"),
+            );
+        }
+        // With no path, the parameter is that of axum's route.
+        let may_lack = rule.has_fallback || rule.skips_without_key;
+        for name in rule
+            .keys
+            .iter()
+            .flat_map(|key| key.parameters())
+            .filter(|_| written.path.is_some())
+            .take(MAX_WARNINGS)
+        {
+            let has_it = || rule.paths.iter().any(|path| path.has_parameter(name));
+            if let Some(path) = rule
+                .paths
+                .iter()
+                .find(|path| !path.has_parameter(name))
+                .filter(|_| !may_lack || !has_it())
+            {
+                self.warn(
+                    written.key.span(),
+                    format_args!(
+                        "the path {:?} has no parameter {name:?}; write {{{name}}} in it",
+                        path.path
+                    ),
+                );
+                break;
+            }
+        }
+    }
+
+    fn check_costs_and_exceptions(&mut self, written: &RuleEntry, rule: &CompiledRule) {
+        let costs = rule
+            .costs
+            .listed
+            .iter()
+            .zip(written.costs.values())
+            .map(|((path, _), cost)| (path, cost.span()));
+        let exceptions =
+            rule.exceptions.iter().map(|path| (path, span(&written.except, &written.name)));
+        for (path, at) in costs.chain(exceptions) {
+            self.check_syntax(at.clone(), path);
+            let is_met = |own: &Pattern, (): &()| {
+                let has_method = |method: &Method| {
+                    rule.takes(own, method)
+                        || rule.methods_of(own).iter().any(|it| method_applies(method, it))
+                };
+                path.method.as_ref().is_none_or(has_method) && own.overlaps(path)
+            };
+            if self.find(path, rule.paths.iter().map(|own| (own, ())), is_met) == Ok(None) {
+                self.warn(at, format_args!("{:?} is outside this rule's paths and methods, so it never applies; add it to `path`, or remove it", path.to_string()));
+            }
+        }
+    }
+}

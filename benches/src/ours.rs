@@ -31,9 +31,26 @@ pub fn layer(
                 work.quota()
             )
         };
-        let others = (1..count)
-            .map(|number| entry(&format!("r{number}"), format!("/v1/things{number}/{{id}}")));
-        let text: String = others.chain([entry("api", "/v1/users/{id}".to_owned())]).collect();
+        // Of 1,000 rules, the others have every word that takes part in matching.
+        let other = |number: usize| {
+            let with = |path: &str, lines: &str| {
+                entry(&format!("r{number}"), path.replace('N', &number.to_string())) + lines
+            };
+            match if count < 1_000 { 0 } else { number % 5 } {
+                0 => with("/v1/thingsN/{id}", ""),
+                1 => with("POST /v1/thingsN/{id}", "count = [401]\n"),
+                2 => with("/v1/thingsN.*", "if_no_key = 'skip'\n"),
+                3 => with(
+                    "/v1/thingsN/*",
+                    &format!(
+                        "except = '/v1/things{number}/free'\nwhen = {{ 'query:page' = '*' }}\n"
+                    ),
+                ),
+                _ => with("/*", &format!("host = '*.tenant{number}.test'\n")),
+            }
+        };
+        let others = (1..count).map(other);
+        let text: String = others.chain([entry("api", "GET /v1/users/{id}".to_owned())]).collect();
         return Ok(RuleFile::builder().key("caller", key).parse(&text)?.layer(limiter));
     }
     Ok(match work {

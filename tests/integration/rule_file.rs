@@ -11,7 +11,7 @@ use tower_redis_rate_limit::{
 
 use crate::{properties::check, support::*};
 
-fn application() -> RuleFileBuilder {
+pub(crate) fn application() -> RuleFileBuilder {
     let header = |name: &'static str| {
         move |request: &http::request::Parts| {
             Some(request.headers.get(name)?.to_str().ok()?.to_owned())
@@ -23,11 +23,15 @@ fn application() -> RuleFileBuilder {
         .anchor(|_| Some(clock().now() + ms(9_000)))
 }
 
-fn one_rule(lines: &str) -> String {
+pub(crate) fn one_rule(lines: &str) -> String {
     let line_for = |field: &str, line: &'static str| if lines.contains(field) { "" } else { line };
     format!(
         "[[rule]]\nname = 'a'\n{lines}\n{}{}",
-        line_for("key =", "key = 'ip'\n"),
+        if lines.starts_with("if_no_key") {
+            "key = 'ip'\n"
+        } else {
+            line_for("key =", "key = 'ip'\n")
+        },
         line_for("quota =", "quota = '5/hour'\n")
     )
 }
@@ -135,10 +139,19 @@ fn mistake_is_refused_with_its_line_and_a_fix() {
         (one_rule("quota = 5"), 3, "100/minute"),
         (one_rule("cost = 6"), 3, "never fit"),
         (one_rule("path = 'v1'"), 3, "start with /"),
-        (one_rule("path = '/v1/rep*'"), 3, "stands alone"),
+        (one_rule("path = '/v1/{id}.json'"), 3, "stands alone"),
+        (one_rule("path = '/v1/*a*'"), 3, "two *"),
+        (one_rule("path = 'PSOT /v1'"), 3, "no method"),
+        (one_rule("key = 'subnet:40,48'"), 3, "1 to 32"),
+        (one_rule("key = 'query:'"), 3, "no name"),
+        (one_rule("when = { agent = 'x' }"), 3, "header:NAME"),
+        (one_rule("when = { addresses = '10.*' }"), 3, "no address"),
+        (one_rule("if_no_key = 'allow'"), 3, "\"skip\""),
+        (one_rule("count = 5"), 3, "list of statuses"),
+        (one_rule("count = [401]\nrefund = [404]"), 3, "only one"),
         (one_rule("methods = ['GTE']"), 3, "no method"),
         (one_rule("methods = []"), 3, "empty"),
-        (one_rule("host = '*.example.com'"), 3, "no *"),
+        (one_rule("host = 'api.*.com'"), 3, "*.example.com"),
         (one_rule("refund = ['errors']"), 3, "5xx"),
         (one_rule("time_zone = 'UTC'"), 3, "whole days"),
         (format!("[[exempt]]\npath = '/*'\n{}", one_rule("")), 1, "every request"),

@@ -8,7 +8,10 @@ use tokio::task::{JoinError, JoinHandle};
 
 use super::{decider::Decider, settlement::first_error};
 use crate::{
-    model::{CountedIn, Decision, Error, ErrorKind, Outcome, PendingDecision, Receipt, SlotGuard},
+    model::{
+        CountedIn, Decision, Error, ErrorKind, Outcome, PendingDecision, Receipt, SlotGuard,
+        random_id,
+    },
     store::{Action, Failure},
     tasks, telemetry,
 };
@@ -40,7 +43,7 @@ pub(super) fn take(
     mut pending: PendingDecision,
 ) -> BoxFuture<'static, Decision> {
     for outcome in pending.outcomes_mut().iter_mut().filter(|outcome| outcome.check.takes_slot()) {
-        outcome.slot = rand::random_range(1..=u64::MAX);
+        outcome.slot = random_id().max(1);
     }
     let decider = decider.clone();
     let Some(task) = tasks::spawn(charge_and_hold(decider.clone(), pending.clone())) else {

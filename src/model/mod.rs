@@ -16,6 +16,7 @@ mod outcome;
 mod pending;
 mod quota;
 mod quota_text;
+mod random;
 mod real_cost;
 mod rule;
 mod rules;
@@ -35,6 +36,7 @@ pub(crate) use self::{
     outcome::{CountedIn, Progress, Receipt, Wait},
     pending::PendingDecision,
     quota::span_ms,
+    random::random_id,
     real_cost::RealCost,
     rule::{HASHER, Lockout, Relief},
     window::Window,

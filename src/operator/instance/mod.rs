@@ -31,7 +31,7 @@ use super::{
 use crate::{
     clock::Clock,
     limiter::{Controls, RuleList, Ruling},
-    model::{Check, Decision, Error, Key, Outcome, PendingDecision, Rule},
+    model::{Check, Decision, Error, Key, Outcome, PendingDecision, Rule, random_id},
     store::operator_data::{Merge, Merged, OperatorData, Purpose, StoreFuture, Write},
     tasks,
     telemetry::Throttle,
@@ -64,7 +64,7 @@ struct Instance {
 }
 
 pub(super) fn start(operator_data: Arc<dyn OperatorData>, clock: Clock) -> Arc<dyn Controls> {
-    let id = format!("{:016x}", rand::random::<u64>());
+    let id = format!("{:016x}", random_id());
     let instance = Arc::new(Instance {
         operator_data,
         clock,

@@ -30,7 +30,7 @@ pub(crate) use self::{account::Report, outbox::Note};
 use super::{Action, Reply, flow::fitting};
 use crate::{
     clock::Clock,
-    model::{Check, CountedIn, Error, ErrorKind, Outcome, PendingDecision, Receipt},
+    model::{Check, CountedIn, Error, ErrorKind, Outcome, PendingDecision, Receipt, random_id},
     tasks, telemetry,
 };
 
@@ -92,7 +92,7 @@ impl Ledger {
         instances: Option<u64>,
     ) -> Self {
         Self {
-            name: format!("{:016x}", rand::random::<u64>()),
+            name: format!("{:016x}", random_id()),
             book: Book::new(clock, max_keys, instances),
             transport,
             sending: std::array::from_fn(|_| Mutex::new(())),

@@ -10,7 +10,7 @@ use std::hash::BuildHasher;
 use redis::{Cmd, Pipeline, Value, aio::MultiplexedConnection};
 
 use crate::{
-    model::{Check, Error, HASHER},
+    model::{Check, Error, HASHER, random_id},
     store::redis::{errors, names},
 };
 
@@ -138,5 +138,5 @@ fn is_found(reply: &Value) -> bool {
 }
 
 fn random_tag() -> String {
-    format!("{{{:016x}}}", rand::random::<u64>())
+    format!("{{{:016x}}}", random_id())
 }

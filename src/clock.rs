@@ -1,8 +1,13 @@
 //! This instance's own time. Redis's is derived from it in the store.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
 
-use tokio::{sync::watch, time::Instant};
+use parking_lot::Mutex;
+use tokio::{sync::oneshot, time::Instant};
 
 /// Whose clock places the windows and refills the buckets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -35,27 +40,68 @@ pub enum TimeSource {
 /// # Ok(()) }
 /// ```
 #[derive(Clone, Debug)]
-pub struct TestClock(watch::Sender<u64>);
+pub struct TestClock(Arc<Mutex<TestTime>>);
+
+#[derive(Debug, Default)]
+struct TestTime {
+    now_us: u64,
+    /// By when each is due, and then by its number. Dropping a sender wakes its sleeper.
+    sleepers: BTreeMap<(u64, u64), oneshot::Sender<()>>,
+    last_number: u64,
+}
+
+/// Takes a sleeper off the list if it leaves early.
+struct Sleeper<'a>(&'a TestClock, (u64, u64));
 
 impl TestClock {
     /// A clock that stands at `time`.
     pub fn new(time: SystemTime) -> Self {
-        Self(watch::Sender::new(since_epoch(time)))
+        Self(Arc::new(Mutex::new(TestTime { now_us: since_epoch(time), ..TestTime::default() })))
     }
 
     /// The time that it shows.
     pub fn now(&self) -> SystemTime {
-        UNIX_EPOCH + Duration::from_micros(*self.0.borrow())
+        UNIX_EPOCH + Duration::from_micros(self.0.lock().now_us)
     }
 
     /// Moves the clock forward.
     pub fn advance(&self, by: Duration) {
-        self.0.send_modify(|now| *now = now.saturating_add(micros(by)));
+        self.move_to(|now| now.saturating_add(micros(by)));
     }
 
     /// Moves the clock to `time`, which may be in its past.
     pub fn set(&self, time: SystemTime) {
-        self.0.send_replace(since_epoch(time));
+        self.move_to(|_| since_epoch(time));
+    }
+
+    fn move_to(&self, new_time: impl FnOnce(u64) -> u64) {
+        let mut time = self.0.lock();
+        let now_us = new_time(time.now_us);
+        time.now_us = now_us;
+        while let Some(due) = time.sleepers.first_entry().filter(|first| first.key().0 <= now_us) {
+            due.remove();
+        }
+    }
+
+    async fn sleep_until(&self, time_us: u64) {
+        let (sender, woken) = oneshot::channel();
+        let _listed = {
+            let mut time = self.0.lock();
+            if time.now_us >= time_us {
+                return;
+            }
+            time.last_number += 1;
+            let entry = (time_us, time.last_number);
+            time.sleepers.insert(entry, sender);
+            Sleeper(self, entry)
+        };
+        drop(woken.await);
+    }
+}
+
+impl Drop for Sleeper<'_> {
+    fn drop(&mut self) {
+        self.0.0.lock().sleepers.remove(&self.1);
     }
 }
 
@@ -85,7 +131,7 @@ impl Clock {
         match self {
             Self::Steady { start_us, started } => start_us.saturating_add(micros(now - *started)),
             Self::System => since_epoch(SystemTime::now()),
-            Self::Test(clock) => *clock.0.borrow(),
+            Self::Test(clock) => clock.0.lock().now_us,
         }
     }
 
@@ -104,7 +150,7 @@ impl Clock {
 
     pub(crate) async fn sleep_until(&self, time_us: u64) {
         match self {
-            Self::Test(clock) => drop(clock.0.subscribe().wait_for(|now| *now >= time_us).await),
+            Self::Test(clock) => clock.sleep_until(time_us).await,
             Self::Steady { .. } | Self::System => tokio::time::sleep(self.until(time_us)).await,
         }
     }

@@ -19,6 +19,8 @@ use crate::{
     model::{Check, Error, Key, Outcome, PendingDecision},
 };
 
+const MIN_SWEEP: usize = 4_096;
+
 /// A counter's rule and key.
 type Name = (Arc<str>, Key);
 
@@ -29,8 +31,11 @@ pub(crate) struct Memory {
 
 struct Counters {
     /// Past `max_keys`, the one that was checked longest ago is forgotten.
-    callers: LruCache<Name, State, foldhash::fast::RandomState>,
+    /// Each comes with the time at which its usage and any lockout are gone.
+    callers: LruCache<Name, (State, u64), foldhash::fast::RandomState>,
     max_keys: NonZeroUsize,
+    /// At this size, those that have expired are removed.
+    sweep_at: usize,
     /// The latest time at which anything was decided.
     latest: u64,
 }
@@ -38,7 +43,10 @@ struct Counters {
 impl Memory {
     pub(crate) fn new(clock: Clock, max_keys: NonZeroUsize) -> Self {
         let callers = LruCache::unbounded_with_hasher(Default::default());
-        Self { clock, counters: Mutex::new(Counters { callers, max_keys, latest: 0 }) }
+        Self {
+            clock,
+            counters: Mutex::new(Counters { callers, max_keys, sweep_at: MIN_SWEEP, latest: 0 }),
+        }
     }
 }
 
@@ -70,6 +78,10 @@ impl Counters {
                 }
             }
         }
+        if self.callers.len() >= self.sweep_at {
+            self.callers.retain(|_, (_, expires)| *expires > moment.now);
+            self.sweep_at = self.callers.len() * 3 / 2 + MIN_SWEEP;
+        }
         while self.callers.len() > self.max_keys.get() {
             self.callers.pop_lru();
         }
@@ -78,7 +90,7 @@ impl Counters {
     fn read(&mut self, target: &Outcome, now: u64) -> Reading {
         let limit = Limit::new(target, now, 1);
         match self.callers.get_mut(&name(&target.check)) {
-            Some(state) => state.read(limit, now),
+            Some((state, _)) => state.read(limit, now),
             None => State::new(limit.algorithm).read(limit, now),
         }
     }
@@ -90,8 +102,15 @@ impl Counters {
             _ => matches!(action, Action::BlockMs(_)),
         };
         if adds_something || self.callers.contains(&name) {
-            let state = self.callers.get_or_insert_mut(name, || State::new(limit.algorithm));
+            let (state, expires) =
+                self.callers.get_or_insert_mut(name, || (State::new(limit.algorithm), 0));
             state.adjust(action, target, &limit, now);
+            // No time says when a slot is freed, but it lapses after a period.
+            let clears_at = match state.read(limit, now).usage.clears_at(&limit) {
+                0 => now + limit.period,
+                time => time,
+            };
+            *expires = clears_at.max(state.lock.end()).max(*expires);
         }
     }
 }

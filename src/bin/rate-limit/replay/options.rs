@@ -1,0 +1,100 @@
+//! The arguments of `replay`.
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::{Args, ValueEnum};
+use jiff::tz::{TimeZone, TimeZoneDatabase};
+
+use super::entry::Times;
+use crate::arguments::File;
+
+#[derive(Args)]
+pub(crate) struct Options {
+    #[command(flatten)]
+    pub(super) file: File,
+    /// Access logs, plain or in gzip; `-` is standard input
+    #[arg(default_value = "-")]
+    pub(super) logs: Vec<PathBuf>,
+    /// Where the log has something, as in time=ts or header:x-api-key=api_key
+    #[arg(long, value_name = "WHAT=NAME", value_parser = field)]
+    pub(super) field: Vec<(String, String)>,
+    /// The plan of every caller
+    #[arg(long)]
+    pub(super) plan: Option<String>,
+    /// The zone of times that name none, such as Europe/Berlin
+    #[arg(long, value_name = "ZONE", value_parser = zone)]
+    time_zone: Option<TimeZone>,
+    /// The unit of a duration: s, ms or us
+    #[arg(long, value_name = "UNIT", value_parser = unit)]
+    duration_unit: Option<Duration>,
+    /// Which moment of a request the logged time is
+    #[arg(long, ignore_case = true)]
+    logged_at: Option<Moment>,
+    /// How many of the most denied callers to list
+    #[arg(long, default_value_t = 5)]
+    pub(super) rows: usize,
+    /// Fail if more than this share of requests would be turned away, such as 0.5%
+    #[arg(long, value_name = "PERCENT", value_parser = percent)]
+    pub(super) fail_above: Option<f64>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Moment {
+    /// As Apache and Envoy log it
+    Start,
+    /// As nginx and Caddy do
+    End,
+}
+
+impl Options {
+    pub(super) fn times(&self) -> Times {
+        Times {
+            zone: self.time_zone.clone(),
+            duration_unit: self.duration_unit,
+            is_logged_at_start: self.logged_at == Some(Moment::Start),
+        }
+    }
+
+    /// What is taken for granted of durations, where no flag says.
+    pub(super) fn assumptions(&self, has_start_times: bool) -> impl Iterator<Item = String> {
+        let unit = if has_start_times { "milliseconds" } else { "seconds" };
+        let of_unit = self
+            .duration_unit
+            .is_none()
+            .then(|| format!("Durations are read as {unit}; --duration-unit changes that."));
+        let of_moment =
+            "A logged time is taken for the request's end; --logged-at start changes that.";
+        of_unit
+            .into_iter()
+            .chain((self.logged_at.is_none() && !has_start_times).then(|| of_moment.to_owned()))
+    }
+}
+
+fn field(text: &str) -> Result<(String, String), &'static str> {
+    let (what, name) =
+        text.split_once('=').map(|(what, name)| (what.trim(), name.trim())).unwrap_or_default();
+    if what.is_empty() || name.is_empty() {
+        return Err("write what it is and its name in the log, as in time=ts");
+    }
+    Ok((what.to_lowercase(), name.to_owned()))
+}
+
+fn zone(name: &str) -> Result<TimeZone, &'static str> {
+    TimeZoneDatabase::bundled()
+        .get(name.trim())
+        .map_err(|_| "write an IANA name such as Europe/Berlin or UTC")
+}
+
+fn unit(text: &str) -> Result<Duration, &'static str> {
+    humantime::parse_duration(&format!("1{}", text.trim().to_lowercase()))
+        .map_err(|_| "write s, ms or us")
+}
+
+/// A bare 0.5 could be a half or half a percent, so only 0 needs no sign.
+fn percent(text: &str) -> Result<f64, &'static str> {
+    let number = text.trim().strip_suffix('%').or(Some(text.trim()).filter(|it| *it == "0"));
+    let percent = number
+        .and_then(|number| number.trim().parse().ok())
+        .filter(|it| (0.0..=100.0).contains(it));
+    percent.ok_or("write a percentage with its sign, from 0% to 100%")
+}

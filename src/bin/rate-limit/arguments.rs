@@ -20,6 +20,7 @@ const EXAMPLES: &str = "Examples:
   rate-limit pause search --for 30m --reason 'limit too low'
   rate-limit unlock 203.0.113.9
   rate-limit explain limits.toml GET /v1/search
+  rate-limit replay limits.toml access.log access.log.1.gz
 
 Exit codes: 0 for success, 1 for a failure or a problem found, 2 for wrong arguments.";
 
@@ -197,6 +198,8 @@ pub(crate) enum Command {
         #[command(flatten)]
         request: Request,
     },
+    /// Say what a rules file would have done to the requests in access logs
+    Replay(crate::replay::Options),
 }
 
 #[derive(Args)]

@@ -35,7 +35,7 @@ pub(crate) fn check(file: &File, is_strict: bool, as_json: bool) -> Result<Repor
 }
 
 pub(crate) fn explain(file: &File, request: &Request) -> Result<Report> {
-    let plan = request.plan.as_deref().map(|typed| known_plan(file, typed)).transpose()?;
+    let plan = request.plan.as_deref().map(|typed| known_plan(&file.plans, typed)).transpose()?;
     let explanation = load(file, plan)?.explain(&head(request)?);
     let json = |it: &Match| {
         json!({
@@ -72,11 +72,11 @@ pub(crate) fn explain(file: &File, request: &Request) -> Result<Report> {
 }
 
 /// The plan as `--plans` spells it.
-fn known_plan(file: &File, typed: &str) -> Result<String> {
-    let plans = || file.plans.iter().map(|plan| plan.trim());
+pub(crate) fn known_plan(known: &[String], typed: &str) -> Result<String> {
+    let plans = || known.iter().map(|plan| plan.trim());
     let exact = plans().find(|plan| *plan == typed.trim());
     let found = exact.or_else(|| plans().find(|plan| plan.eq_ignore_ascii_case(typed.trim())));
-    found.map(str::to_owned).context("--plan must be one of --plans")
+    found.map(str::to_owned).with_context(|| format!("--plan must be one of --plans: {known:?}"))
 }
 
 /// The application's keys are not at hand, so each gives its own name as the caller.

@@ -4,6 +4,7 @@ mod arguments;
 mod controls;
 mod files;
 mod reach;
+mod replay;
 mod report;
 mod resets;
 mod show;
@@ -97,6 +98,7 @@ async fn run(arguments: &Arguments) -> Result<Report> {
         Command::Controls => views::controls(&operator()?).await,
         Command::Log => views::log(&operator()?).await,
         Command::Check { file, strict } => files::check(file, *strict, arguments.json),
+        Command::Replay(options) => replay::replay(options),
         Command::Explain { file, request } => files::explain(file, request),
     }
 }

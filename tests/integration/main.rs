@@ -37,6 +37,7 @@ mod publishing;
 mod quotas;
 mod refunds;
 mod remembering;
+mod replay;
 mod rule_file;
 mod rule_warnings;
 mod rule_words;

@@ -21,5 +21,6 @@ pages! {
     performance: "performance.md",
     recipes: "recipes.md",
     redis_format: "redis-format.md",
+    replay: "replay.md",
     rules_file: "rules-file.md",
 }

@@ -33,7 +33,7 @@ impl Limit {
         let (algorithm, period, cost) = (quota.algorithm(), quota.period_ms(), cost(check));
         let (mut capacity, mut count) = (quota.capacity(), quota.count());
         if instances > 1 {
-            let smallest_share = cost.max(1).min(capacity);
+            let smallest_share = cost.max(check.deferred_cost).max(1).min(capacity);
             capacity = (capacity / instances).max(smallest_share);
             count = (count / instances).max(count.min(1));
         }
@@ -80,7 +80,8 @@ fn cost(check: &Check) -> u64 {
         return 1;
     }
     // The cap is beyond every capacity, and a batch of such costs still adds up exactly in Lua.
-    check.cost.min(2 * Quota::MAX_COUNT)
+    let can_never_fit = check.deferred_cost > quota.capacity() && check.rule.relief().is_none();
+    if can_never_fit { check.deferred_cost } else { check.cost }.min(2 * Quota::MAX_COUNT)
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ use crate::{
 /// difference. A request that gives two different values is refused.
 ///
 /// As with [`Header`](super::Header), a client can send any value, so limit by address as well.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cookie(String);
 
 impl Cookie {

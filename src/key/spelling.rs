@@ -29,6 +29,9 @@ pub(crate) fn lower_case(text: &str) -> Cow<'_, str> {
     if text.bytes().all(|byte| byte.is_ascii() && !byte.is_ascii_uppercase()) {
         return text.into();
     }
+    if text.is_ascii() {
+        return text.to_ascii_lowercase().into();
+    }
     // Some letters, such as the long s, are lower case twice over.
     text.chars()
         .flat_map(char::to_lowercase)

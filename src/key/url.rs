@@ -19,7 +19,7 @@ const MAX_NAME: usize = 128;
 /// Keys by a parameter of axum's route, such as `room` in `/rooms/{room}`, hashed.
 ///
 /// The value is percent-decoded, and case is ignored. So are space around it, a number's leading
-/// zeros and a UUID's hyphens. Add the layer to the `Router` or to a route, not around it.
+/// zeros, a UUID's hyphens, doubled slashes, dot segments and what follows a `;`. Add the layer to the `Router` or to a route, not around it.
 ///
 /// ```
 /// use tower_redis_rate_limit::key::PathParam;
@@ -43,7 +43,7 @@ impl PathParam {
 
     /// The key of a request whose parameter decodes to `value`, to peek at or reset.
     pub fn key_of(&self, value: &str) -> Key {
-        Key::hashed("h", &[b"{", self.0.as_bytes(), b"}:", canonical(value).as_bytes()])
+        Key::hashed("h", &[b"{", self.0.as_bytes(), b"}:", plain_path(&[value.into()]).as_bytes()])
     }
 
     #[cfg(feature = "rule-file")]
@@ -85,7 +85,7 @@ impl KeyExtractor for PathParam {
 /// Keys by the whole path, hashed, so that `/users/1` and `/users/2` are two. For one key for both,
 /// use [`Route`](super::Route).
 ///
-/// Each segment is read as [`PathParam`] reads it, and doubled slashes and dot segments are resolved.
+/// Each segment is read as [`PathParam`] reads it.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Path;
 
@@ -93,9 +93,7 @@ impl Path {
     /// The key of a request for `path`, as it is written in a URL, to peek at or reset.
     pub fn key_of(&self, path: &str) -> Key {
         let segments: Segments<'_> = path.split('/').map(fold).collect();
-        let resolved = spelling::resolve(&segments, &['/', '\\']);
-        let resolved: Vec<String> = resolved.iter().map(|segment| canonical(segment)).collect();
-        Key::hashed("h", &[b"/:", resolved.join("/").as_bytes()])
+        Key::hashed("h", &[b"/:", plain_path(&segments).as_bytes()])
     }
 }
 
@@ -109,11 +107,11 @@ impl KeyExtractor for Path {
     }
 }
 
-/// Keys by a value in the query, hashed. It is decoded as a form is, and then read as [`PathParam`]
-/// reads it. A request that gives two different values is refused.
+/// Keys by a value in the query, hashed. It is decoded as a form is, and case is ignored, as are a
+/// number's leading zeros. A request that gives two different values is refused.
 ///
 /// A client can send any value, and each new one has a fresh quota. So limit by address as well.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Query(String);
 
 impl Query {
@@ -150,6 +148,12 @@ impl KeyExtractor for Query {
     fn present_keys(&self, request: &Parts) -> Vec<Key> {
         self.values(request).map(|value| self.key_of(&value)).collect()
     }
+}
+
+/// One spelling for decoded segments. Part of the stored format.
+fn plain_path(segments: &[Cow<'_, str>]) -> String {
+    let resolved = spelling::resolve(segments, &['/', '\\']);
+    resolved.iter().map(|segment| canonical(segment)).collect::<Vec<_>>().join("/")
 }
 
 /// The name of a parameter or a cookie, in lower case.

@@ -6,7 +6,7 @@ use tokio::sync::watch;
 
 use crate::{
     clock::Clock,
-    model::{Decision, Key, KeyShape, PendingDecision, Rule},
+    model::{Check, Decision, Key, KeyShape, PendingDecision, Rule},
     store::operator_data::{OperatorData, StoreFuture},
 };
 
@@ -69,6 +69,9 @@ pub(crate) trait Controls: Send + Sync {
 
     /// Counts a decision towards the top callers.
     fn count(&self, decision: &Decision);
+
+    /// Notes the lockout, if any, that a settlement has started by using up the quota of `check`.
+    fn count_used_up(&self, check: &Check);
 
     /// Publishes these rules, used or not, for as long as the list lives.
     fn list(&self, rules: Weak<RuleList>);

@@ -95,7 +95,10 @@ impl OpenCharge {
     }
 
     fn part(&self, amount: u64, receipt: Receipt) -> Outcome {
-        Outcome { receipt: Some(receipt), ..Outcome::blank(self.check.clone().with_cost(amount)) }
+        Outcome {
+            receipt: Some(receipt),
+            ..Outcome::blank(Check { cost: amount, deferred_cost: 0, ..self.check.clone() })
+        }
     }
 }
 
@@ -109,7 +112,13 @@ impl Decider {
     ) -> Adjusting {
         let settle = |index| {
             let real = real_cost(index)?;
-            Some(OpenCharge::claim(decision, index)?.settle(real, self))
+            let (charge, outcome) =
+                (OpenCharge::claim(decision, index)?, &decision.outcomes()[index]);
+            let uses_up = real > charge.paid && real - charge.paid >= outcome.remaining;
+            if let Some(controls) = self.controls.as_ref().filter(|_| uses_up) {
+                controls.count_used_up(&outcome.check);
+            }
+            Some(charge.settle(real, self))
         };
         first_error((0..decision.outcomes().len()).filter_map(settle).flatten().collect())
     }

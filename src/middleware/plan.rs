@@ -144,6 +144,13 @@ impl Checks {
         if pending.len() == 0 && !has_plan {
             return Ok(None);
         }
+        if self.chooser.is_some() && pending.len() > Rules::MAX {
+            pending.outcomes_mut().sort_by_key(|outcome| !outcome.is_enforced());
+            let enforced =
+                pending.outcomes().iter().filter(|outcome| outcome.is_enforced()).count();
+            // A shadow never turns a request away.
+            pending.outcomes_mut().truncate(enforced.max(Rules::MAX));
+        }
         // A file is checked when it is loaded, but an odd path or several hosts can still meet more.
         if self.chooser.is_some() && pending.len() > Rules::MAX {
             if self.crowds.is_due() {

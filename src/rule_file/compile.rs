@@ -8,6 +8,7 @@ use toml::Spanned;
 use super::{
     Application,
     compile_rule::Compiler,
+    compiled_rule::CompiledRule,
     fields::{method, statuses},
     hosts::Hosts,
     overlap::{self, Overlap},
@@ -73,7 +74,7 @@ impl Compiler<'_> {
                 ),
             ));
         }
-        let address = address(file.proxy.as_ref())?;
+        let address = address(file.proxy.as_ref())?.into();
         let exemptions =
             file.exempt.iter().map(|exempt| self.exemption(exempt)).collect::<Result<_, _>>()?;
         let mut set = RuleSet {
@@ -118,30 +119,8 @@ impl Compiler<'_> {
         }
 
         let mut warnings = warnings::of(file, &set);
-        match overlap::check(&set.entries) {
-            Ok(()) => Ok((set, warnings)),
-            Err(Overlap::TooTangled) => {
-                let text = format!(
-                    "the paths overlap in too many ways to check; a request that meets over {} rules gets 400",
-                    Rules::MAX
-                );
-                warnings.push(mistake(0..0, text));
-                Ok((set, warnings))
-            }
-            Err(Overlap::TooMany(met)) => {
-                let names: Vec<&str> = met
-                    .iter()
-                    .take(Rules::MAX + 1)
-                    .map(|index| set.entries[*index].name.as_str())
-                    .collect();
-                let text = format!(
-                    "one request can meet {} rules, and a decision holds {}; narrow or remove some of {names:?}",
-                    met.len(),
-                    Rules::MAX
-                );
-                Err(mistake(file.rule[met[Rules::MAX]].name.span(), text))
-            }
-        }
+        warnings.extend(check_overlap(file, &set)?);
+        Ok((set, warnings))
     }
 
     fn exemption(&self, written: &Spanned<Exempt>) -> Result<Exemption, Mistake> {
@@ -159,6 +138,40 @@ impl Compiler<'_> {
             ));
         }
         Ok(Exemption { line: self.lines.at(written.span().start), paths, methods, addresses })
+    }
+}
+
+/// Gives a warning, unless it is certain that one request meets too many rules. Those with a `when`
+/// are left out, since they usually exclude each other.
+fn check_overlap(file: &File, set: &RuleSet) -> Result<Option<Mistake>, Mistake> {
+    let too_many = |met: Vec<usize>, verb: &str| {
+        let names: Vec<&str> = met
+            .iter()
+            .take(Rules::MAX + 1)
+            .map(|index| set.entries[*index].name.as_str())
+            .collect();
+        let (count, most) = (met.len(), Rules::MAX);
+        let text = format!(
+            "one request {verb} meet {count} rules, and a decision holds {most}; narrow or remove some of {names:?}"
+        );
+        mistake(file.rule[met[most]].name.span(), text)
+    };
+    let is_certain = |it: &CompiledRule| {
+        it.conditions.is_empty() && it.exceptions.is_empty() && !it.skips_without_key
+    };
+    match overlap::check(&set.entries, |rule| rule.conditions.is_empty()) {
+        Ok(()) => Ok(None),
+        Err(Overlap::TooMany(perhaps)) => match overlap::check(&set.entries, is_certain) {
+            Err(Overlap::TooMany(met)) => Err(too_many(met, "can")),
+            _ => Ok(Some(too_many(perhaps, "may"))),
+        },
+        Err(Overlap::TooTangled) => {
+            let text = format!(
+                "the paths overlap in too many ways to check; a request that meets over {} rules gets 400",
+                Rules::MAX
+            );
+            Ok(Some(mistake(0..0, text)))
+        }
     }
 }
 

@@ -1,5 +1,7 @@
 //! From one `[[rule]]` as it is written to one that is ready, or to its first mistake.
 
+use std::sync::Arc;
+
 use foldhash::HashMap;
 use toml::Spanned;
 
@@ -30,7 +32,7 @@ impl Compiler<'_> {
     pub(super) fn entry(
         &self,
         written: &RuleEntry,
-        address: &ForwardedIp,
+        address: &Arc<ForwardedIp>,
     ) -> Result<CompiledRule, Mistake> {
         let mut paths = read_each(written.path.as_ref(), Pattern::parse)?;
         paths.extend(read_each(written.grpc.as_ref(), grpc_method)?);
@@ -88,6 +90,7 @@ impl Compiler<'_> {
                 .as_ref()
                 .map_or(Ok(false), |word| read(word, |word| skips(word)))?,
             keys,
+            key_words: read_each(Some(&written.key), Ok)?.join(",").to_lowercase().replace(' ', ""),
             shape,
             has_fallback,
             missing_keys: Default::default(),

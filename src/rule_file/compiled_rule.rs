@@ -5,13 +5,13 @@ use http::{Method, request::Parts};
 
 use super::{
     Application, OfRequest,
-    condition::Condition,
+    condition::{Condition, Subjects},
     costs::Costs,
     keys::{CompositeKey, Matched, all_present, first_present},
     pattern::{Pattern, method_applies},
 };
 use crate::{
-    key::{ForwardedIp, spelling::whole_path},
+    key::spelling::whole_path,
     limiter::{Controls, ListedRule},
     middleware::MissingKeys,
     model::{Check, KeyShape, Rule},
@@ -30,6 +30,8 @@ pub(super) struct CompiledRule {
     pub(super) conditions: Vec<Condition>,
     pub(super) skips_without_key: bool,
     pub(super) keys: Vec<CompositeKey>,
+    /// As written, without case or spaces.
+    pub(super) key_words: String,
     pub(super) shape: KeyShape,
     /// Whether a request can have more than one of its keys.
     pub(super) has_fallback: bool,
@@ -59,8 +61,8 @@ impl CompiledRule {
     }
 
     /// Whether `when` and `except` leave the request to this rule.
-    pub(super) fn applies(&self, request: &Parts, client: &ForwardedIp) -> bool {
-        self.conditions.iter().all(|condition| condition.holds(request, client))
+    pub(super) fn applies<'a>(&'a self, request: &Parts, subjects: &mut Subjects<'a>) -> bool {
+        self.conditions.iter().all(|condition| condition.holds(subjects))
             && !self
                 .exceptions
                 .iter()

@@ -1,5 +1,7 @@
 //! One entry of a rule's `when`. It brings a limit, so it matches generously.
 
+use std::{cell::OnceCell, net::IpAddr};
+
 use http::{HeaderName, request::Parts};
 use ipnet::IpNet;
 
@@ -13,26 +15,42 @@ use crate::{
 
 /// It holds if any value of the request matches any of its own.
 pub(super) enum Condition {
-    Header(HeaderName, Vec<Glob>),
-    Query(Query, Vec<Glob>),
-    Cookie(Cookie, Vec<Glob>),
+    Texts(Subject, Vec<Glob>),
     Addresses(Vec<IpNet>),
+}
+
+#[derive(PartialEq)]
+pub(super) enum Subject {
+    Header(HeaderName),
+    Query(Query),
+    Cookie(Cookie),
 }
 
 /// A text in lower case, in which `*` stands for anything.
 pub(super) struct Glob(Box<str>);
 
+/// What conditions look at in one request. Each is decoded once, however many rules ask for it.
+pub(super) struct Subjects<'a> {
+    request: &'a Parts,
+    client: &'a ForwardedIp,
+    values: Vec<(&'a Subject, Vec<String>)>,
+    address: OnceCell<Option<IpAddr>>,
+}
+
 impl Condition {
     pub(super) fn parse(subject: &str, values: &[&str]) -> Result<Self, Error> {
-        let globs = || values.iter().map(|value| Glob(lower_case(value).into())).collect();
+        let globs = |spell: fn(&str) -> String| {
+            values.iter().map(|value| Glob(spell(value).into())).collect()
+        };
+        let as_written = |value: &str| lower_case(value).into_owned();
         let (kind, name) = subject.split_once(':').unwrap_or((subject, ""));
         Ok(match (kind.trim().to_ascii_lowercase().as_str(), name.trim()) {
             ("header", name) => {
                 let invalid = |_| Error::invalid(format_args!("{name:?} is not a header's name"));
-                Self::Header(name.parse().map_err(invalid)?, globs())
+                Self::Texts(Subject::Header(name.parse().map_err(invalid)?), globs(as_written))
             }
-            ("query", name) => Self::Query(Query::new(name)?, globs()),
-            ("cookie", name) => Self::Cookie(Cookie::new(name)?, globs()),
+            ("query", name) => Self::Texts(Subject::Query(Query::new(name)?), globs(canonical)),
+            ("cookie", name) => Self::Texts(Subject::Cookie(Cookie::new(name)?), globs(as_written)),
             ("addresses" | "address" | "ip", "") => Self::Addresses(
                 values.iter().map(|range| parse_range(range)).collect::<Result<_, _>>()?,
             ),
@@ -44,35 +62,61 @@ impl Condition {
         })
     }
 
-    pub(super) fn holds(&self, request: &Parts, client: &ForwardedIp) -> bool {
+    pub(super) fn holds<'a>(&'a self, subjects: &mut Subjects<'a>) -> bool {
         match self {
-            Self::Header(name, globs) => request.headers.get_all(name).into_iter().any(|line| {
-                let line = String::from_utf8_lossy(line.as_bytes());
-                // A proxy may have joined several lines into one.
-                any_matches(globs, &line)
-                    || (line.contains(',') && line.split(',').any(|item| any_matches(globs, item)))
-            }),
-            Self::Query(query, globs) => query.values(request).any(|value| {
-                let spelling = canonical(&value);
-                any_matches(globs, &value)
-                    || globs.iter().any(|glob| canonical(&glob.0) == spelling)
-            }),
-            Self::Cookie(cookie, globs) => cookie
-                .values(request)
-                .any(|value| any_matches(globs, &String::from_utf8_lossy(&value))),
+            Self::Texts(subject, globs) => subjects
+                .values(subject)
+                .iter()
+                .any(|value| globs.iter().any(|glob| glob.matches(value))),
             // A request with no address at all could be from anywhere.
-            Self::Addresses(ranges) => client
-                .address(request)
-                .ok()
-                .map(unmapped)
+            Self::Addresses(ranges) => subjects
+                .address()
                 .is_none_or(|address| ranges.iter().any(|range| range.contains(&address))),
         }
     }
 }
 
-fn any_matches(globs: &[Glob], value: &str) -> bool {
-    let value = lower_case(value.trim());
-    globs.iter().any(|glob| glob.matches(&value))
+impl<'a> Subjects<'a> {
+    pub(super) fn new(request: &'a Parts, client: &'a ForwardedIp) -> Self {
+        Self { request, client, values: Vec::new(), address: OnceCell::new() }
+    }
+
+    fn address(&self) -> Option<IpAddr> {
+        *self.address.get_or_init(|| self.client.address(self.request).ok().map(unmapped))
+    }
+
+    fn values(&mut self, subject: &'a Subject) -> &[String] {
+        let index =
+            self.values.iter().position(|(known, _)| *known == subject).unwrap_or_else(|| {
+                self.values.push((subject, subject.values(self.request)));
+                self.values.len() - 1
+            });
+        &self.values[index].1
+    }
+}
+
+impl Subject {
+    /// Each spelling that it has in the request, in lower case.
+    fn values(&self, request: &Parts) -> Vec<String> {
+        let plain = |value: &[u8]| lower_case(String::from_utf8_lossy(value).trim()).into_owned();
+        let mut values: Vec<String> = match self {
+            Self::Header(name) => {
+                let lines = request.headers.get_all(name).into_iter().map(|line| line.as_bytes());
+                // A proxy may have joined several lines into one.
+                lines
+                    .flat_map(|line| line.split(|byte| *byte == b',').chain([line]))
+                    .map(plain)
+                    .collect()
+            }
+            Self::Query(query) => query
+                .values(request)
+                .flat_map(|value| [plain(value.as_bytes()), canonical(&value)])
+                .collect(),
+            Self::Cookie(cookie) => cookie.values(request).map(|value| plain(&value)).collect(),
+        };
+        values.dedup();
+        values
+    }
 }
 
 impl Glob {

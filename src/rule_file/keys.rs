@@ -15,12 +15,12 @@ use crate::{
 };
 
 /// Keys that count together, as in `ip + route`.
-pub(super) struct CompositeKey(Vec<Part>);
+pub(super) struct CompositeKey(Box<[Part]>);
 
 enum Part {
     Extractor(Arc<dyn KeyExtractor>),
     Route,
-    Parameter(PathParam),
+    Parameter(Box<PathParam>),
 }
 
 /// The path of a rule that a request matched, and the number of the reading in which it did.
@@ -33,7 +33,7 @@ pub(super) struct Matched<'a> {
 impl CompositeKey {
     pub(super) fn parse(
         text: &str,
-        address: &ForwardedIp,
+        address: &Arc<ForwardedIp>,
         application: &Application,
     ) -> Result<Self, Error> {
         let part = |word: &str| {
@@ -48,10 +48,12 @@ impl CompositeKey {
                 ("header", Some(name)) => Arc::new(Header::new(name)?),
                 ("query", Some(name)) => Arc::new(Query::new(name)?),
                 ("cookie", Some(name)) => Arc::new(Cookie::new(name)?),
-                ("param", Some(name)) => return PathParam::new(name).map(Part::Parameter),
-                ("subnet", Some(prefixes)) => Arc::new(subnet(prefixes)?.behind(address.clone())),
-                ("subnet", None) => Arc::new(Subnet::new().behind(address.clone())),
-                ("ip", None) => Arc::new(address.clone()),
+                ("param", Some(name)) => return Ok(Part::Parameter(PathParam::new(name)?.into())),
+                ("subnet", Some(prefixes)) => {
+                    Arc::new(subnet(prefixes)?.behind((**address).clone()))
+                }
+                ("subnet", None) => Arc::new(Subnet::new().behind((**address).clone())),
+                ("ip", None) => address.clone(),
                 ("bearer", None) => Arc::new(BearerToken),
                 ("path", None) => Arc::new(Path),
                 ("global", None) => Arc::new(Global),
@@ -106,12 +108,22 @@ impl CompositeKey {
 impl Matched<'_> {
     /// From the rule's own path if that names the parameter, and otherwise from axum's route.
     fn key(self, parameter: &PathParam, request: &Parts) -> Result<Key, Rejection> {
-        let mut value = None;
+        let (mut value, mut climbs): (Option<String>, _) = (None, false);
         for_each_reading(request, |reading, segments| {
-            if reading == self.reading {
-                value = self.pattern.parameter(parameter.name(), segments);
+            let is_upward = |part: &str| part.split(';').next() == Some("..");
+            climbs |= reading == self.reading
+                && segments.iter().any(|it| it.split(['/', '\\']).any(is_upward));
+            // Where a doubled slash or a dot stands in its place, a later reading has the value.
+            let is_blank = value.as_deref().is_some_and(|value| matches!(value, "" | "."));
+            if reading == self.reading || is_blank {
+                value = self.pattern.parameter(parameter.name(), segments).or(value.take());
             }
         });
+        if climbs {
+            return Err(Rejection::ambiguous(
+                "the path has a dot segment, and so two meanings".into(),
+            ));
+        }
         value.map_or_else(|| parameter.extract(request), |value| Ok(parameter.key_of(&value)))
     }
 }

@@ -1,7 +1,7 @@
 //! Makes sure that no plain request meets more rules than a decision holds.
 //!
-//! It walks through every kind of path that the patterns tell apart, one segment at a time. Rules
-//! that depend on more than host, method and path are left out, since they may exclude each other.
+//! It walks through every kind of path that the patterns tell apart, one segment at a time. It knows
+//! only hosts, methods and paths.
 
 use std::hash::BuildHasher;
 
@@ -11,7 +11,7 @@ use http::Method;
 use super::{
     compiled_rule::CompiledRule,
     hosts::domains,
-    pattern::{Pattern, Segment},
+    pattern::{Pattern, Segment, is_between},
 };
 use crate::{
     key::spelling::fold,
@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// Parameters can make the number of different paths grow exponentially, so the search has an end.
-const MAX_STEPS: usize = 4_000_000;
+const MAX_STEPS: usize = 2_500_000;
 
 pub(super) enum Overlap {
     /// The indexes of entries that one request can meet.
@@ -42,13 +42,14 @@ struct Search<'a> {
     steps: usize,
 }
 
-pub(super) fn check(entries: &[CompiledRule]) -> Result<(), Overlap> {
-    let is_certain = |it: &CompiledRule| {
-        it.conditions.is_empty() && it.exceptions.is_empty() && !it.skips_without_key
-    };
-    let certain = entries.iter().enumerate().filter(|(_, entry)| is_certain(entry));
+/// Looks at those of `entries` that `is_included` picks.
+pub(super) fn check(
+    entries: &[CompiledRule],
+    is_included: fn(&CompiledRule) -> bool,
+) -> Result<(), Overlap> {
+    let included = entries.iter().enumerate().filter(|(_, entry)| is_included(entry));
     let paths: Vec<_> =
-        certain.flat_map(|(index, entry)| entry.paths.iter().map(move |it| (index, it))).collect();
+        included.flat_map(|(index, entry)| entry.paths.iter().map(move |it| (index, it))).collect();
     let listed = entries
         .iter()
         .flat_map(|it| &it.methods)
@@ -80,7 +81,9 @@ impl<'a> Search<'a> {
                 Some(Segment::Literal(text)) => {
                     literals.push((HASHER.hash_one(fold(text)), cursor))
                 }
-                Some(segment) => partials.push((segment, next)),
+                Some(Segment::Partial(start, end)) => {
+                    partials.push(((fold(start), fold(end)), next))
+                }
             }
         }
         if met.len() > above || !ending.is_empty() {
@@ -88,21 +91,27 @@ impl<'a> Search<'a> {
             self.count(&ending)?;
         }
 
+        let of_partials: usize =
+            partials.iter().map(|((start, end), _)| 1 + (start.len() + end.len()) / 64).sum();
         literals.sort_unstable_by_key(|(hash, cursor)| (*hash, cursor.path));
         for same in literals.chunk_by(|one, other| one.0 == other.0) {
-            let Some(segment) = self.advance(same[0].1).0 else { continue };
+            let Some(Segment::Literal(text)) = self.advance(same[0].1).0 else { continue };
+            let text = fold(text);
             let mut next: Vec<Cursor> =
                 same.iter().map(|(_, cursor)| self.advance(*cursor).1).collect();
             next.extend(
-                partials.iter().filter(|(it, _)| it.overlaps(segment)).map(|(_, next)| *next),
+                partials
+                    .iter()
+                    .filter(|((start, end), _)| is_between(&text, start, end))
+                    .map(|(_, next)| *next),
             );
             next.extend_from_slice(&parameters);
-            self.spend(partials.len() + next.len())?;
+            self.spend(of_partials + next.len())?;
             self.visit(next, met)?;
         }
         for (segment, _) in &partials {
             let same = partials.iter().filter(|(other, _)| other == segment).map(|(_, next)| *next);
-            self.spend(partials.len() + parameters.len())?;
+            self.spend(of_partials + parameters.len())?;
             self.visit(same.chain(parameters.iter().copied()).collect(), met)?;
         }
         if !parameters.is_empty() {

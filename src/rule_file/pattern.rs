@@ -18,6 +18,8 @@ pub(super) struct Pattern {
     /// As written, without the method.
     pub(super) path: Box<str>,
     pub(super) method: Option<Method>,
+    /// It is a method alone, so the spelling of a path is nothing to it.
+    is_for_any_path: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,7 +46,7 @@ impl<'a> Segment<'a> {
     }
 
     /// Whether some spelling of a segment matches both.
-    pub(super) fn overlaps(self, other: Self) -> bool {
+    fn overlaps(self, other: Self) -> bool {
         match (self, other) {
             (Self::Literal(one), Self::Literal(other)) => fold(one) == fold(other),
             (Self::Literal(text), Self::Partial(start, end))
@@ -62,7 +64,7 @@ impl<'a> Segment<'a> {
 
 impl Pattern {
     pub(super) fn everything() -> Self {
-        Self { path: "/*".into(), method: None }
+        Self { path: "/*".into(), method: None, is_for_any_path: true }
     }
 
     /// A path, a method and a path, or a method alone.
@@ -105,7 +107,7 @@ impl Pattern {
         if count > MAX_SEGMENTS {
             return refuse(&format!("has over {MAX_SEGMENTS} segments; end it sooner, with /*"));
         }
-        Ok(Self { path: path.into(), method })
+        Ok(Self { path: path.into(), method, is_for_any_path: !text.contains('/') })
     }
 
     /// As written, with empty ones.
@@ -137,8 +139,8 @@ impl Pattern {
             Segment::Rest(_) => segments.all(is_plain),
         };
         self.method.as_ref().is_none_or(|own| own == method)
-            && self.written_segments().all(matches)
-            && segments.next().is_none()
+            && (self.is_for_any_path
+                || (self.written_segments().all(matches) && segments.next().is_none()))
     }
 
     /// The value of the parameter `name`, which is in lower case, in `segments` that match.
@@ -200,6 +202,6 @@ pub(super) fn method_applies(listed: &Method, method: &Method) -> bool {
         || (method == Method::HEAD && listed == Method::GET)
 }
 
-fn is_between(text: &str, start: &str, end: &str) -> bool {
+pub(super) fn is_between(text: &str, start: &str, end: &str) -> bool {
     text.strip_prefix(start).is_some_and(|rest| rest.ends_with(end))
 }

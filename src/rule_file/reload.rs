@@ -7,10 +7,14 @@ use crate::limiter::ListedRule;
 
 /// Logs each rule that does not go on with the counters that it had.
 pub(super) fn log_fresh_starts(old: &RuleSet, new: &RuleSet) {
-    let before: HashMap<&str, Vec<ListedRule>> =
-        old.entries.iter().map(|entry| (entry.name.as_str(), entry.listed())).collect();
+    let before: HashMap<&str, _> =
+        old.entries.iter().map(|entry| (entry.name.as_str(), entry)).collect();
     for entry in &new.entries {
-        let earlier = before.get(entry.name.as_str()).map_or(&[][..], Vec::as_slice);
+        let old = before.get(entry.name.as_str());
+        let earlier = old.map(|old| old.listed()).unwrap_or_default();
+        let new_key = old
+            .is_some_and(|old| old.key_words != entry.key_words)
+            .then_some("its key has changed");
         let change = |now: &ListedRule| {
             let counted = || earlier.iter().filter(|it| !it.is_unlimited);
             let same_plan = counted().find(|it| it.plan == now.plan);
@@ -18,7 +22,7 @@ pub(super) fn log_fresh_starts(old: &RuleSet, new: &RuleSet) {
             same_plan
                 .or_else(same_counter)
                 .or(counted().next())
-                .map_or(Some("it is new, or was unlimited"), |it| difference(it, now))
+                .map_or(Some("it is new, or was unlimited"), |it| difference(it, now).or(new_key))
         };
         let listed = entry.listed();
         if let Some(because) = listed.iter().filter(|it| !it.is_unlimited).find_map(change) {
@@ -33,7 +37,6 @@ fn difference(old: &ListedRule, new: &ListedRule) -> Option<&'static str> {
         (old.rule.counter() != new.rule.counter(), "its period or algorithm has changed"),
         (old.rule.zone_name() != new.rule.zone_name(), "its time zone has changed"),
         (old.is_anchored != new.is_anchored, "its anchor has changed"),
-        (old.shape != new.shape, "its key has changed"),
     ]
     .into_iter()
     .find_map(|(differs, cause)| differs.then_some(cause))

@@ -1,6 +1,6 @@
 //! One version of the file, ready to match requests.
 
-use std::ops::RangeInclusive;
+use std::{ops::RangeInclusive, sync::Arc};
 
 use foldhash::HashMap;
 use http::{Method, request::Parts};
@@ -8,8 +8,8 @@ use ipnet::IpNet;
 use smallvec::SmallVec;
 
 use super::{
-    Application, compiled_rule::CompiledRule, hosts::Hosts, keys::Matched, pattern::Pattern,
-    readings::for_each_reading, tree::Tree,
+    Application, compiled_rule::CompiledRule, condition::Subjects, hosts::Hosts, keys::Matched,
+    pattern::Pattern, readings::for_each_reading, tree::Tree,
 };
 use crate::{
     key::{ForwardedIp, spelling::whole_path},
@@ -20,7 +20,7 @@ use crate::{
 };
 
 pub(super) struct RuleSet {
-    pub(super) address: ForwardedIp,
+    pub(super) address: Arc<ForwardedIp>,
     pub(super) exemptions: Vec<Exemption>,
     pub(super) entries: Vec<CompiledRule>,
     pub(super) hosts: Hosts,
@@ -99,7 +99,8 @@ impl RuleSet {
             let rule = &self.entries[entry];
             (rule, Matched { pattern: &rule.paths[path], reading })
         });
-        matching.filter(|(rule, _)| rule.applies(request, &self.address)).collect()
+        let mut subjects = Subjects::new(request, &self.address);
+        matching.filter(|(rule, _)| rule.applies(request, &mut subjects)).collect()
     }
 
     pub(super) fn is_refunded(&self, rule: &Rule, served: &Served<'_>) -> bool {

@@ -149,13 +149,13 @@ impl Linter {
         }
         // With no path, the parameter is that of axum's route.
         let may_lack = rule.has_fallback || rule.skips_without_key;
-        for name in rule
-            .keys
-            .iter()
-            .flat_map(|key| key.parameters())
-            .filter(|_| written.path.is_some())
-            .take(MAX_WARNINGS)
+        for name in
+            rule.keys.iter().flat_map(|key| key.parameters()).filter(|_| written.path.is_some())
         {
+            self.compared += rule.paths.iter().map(|path| 8 * path.path.len()).sum::<usize>();
+            if self.compared > MAX_COMPARED {
+                break;
+            }
             let has_it = || rule.paths.iter().any(|path| path.has_parameter(name));
             if let Some(path) = rule
                 .paths

@@ -113,6 +113,15 @@ fn too_many_rules_are_found_through_wildcards_and_methods() {
 }
 
 #[tokio::test]
+async fn seventeenth_rule_with_an_exception_is_a_warning_and_as_a_shadow_rejects_nothing() {
+    let text = many(1, "s", |_| "except = '/health'\nshadow = true".into())
+        + &many(16, "a", |_| String::new());
+    let file = application().parse(&text).unwrap();
+    assert!(file.warnings()[0].contains("may meet 17 rules"));
+    assert_eq!(send(&app(file.layer(memory(&clock()))), get("/")).await.status, 200);
+}
+
+#[tokio::test]
 async fn odd_path_that_meets_too_many_rules_gets_400() {
     let text = many(9, "a", |_| "path = '/a/*'".into()) + &many(9, "b", |_| "path = '/b/*'".into());
     let app = app(application().parse(&text).unwrap().layer(memory(&clock())));

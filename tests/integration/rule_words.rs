@@ -60,6 +60,66 @@ fn each_path_and_cost_can_have_its_own_method() {
 }
 
 #[test]
+fn method_alone_holds_for_any_path() {
+    assert_costs(
+        "cost = 5\ncosts = { GET = 1 }\nexcept = 'options'",
+        [
+            (get("/"), Some(1)),
+            (get("/a%40b//"), Some(1)),
+            (post("/"), Some(5)),
+            (get("/").method("OPTIONS"), None),
+        ],
+    );
+}
+
+#[test]
+fn dots_and_slashes_give_a_parameter_no_fresh_key() {
+    let key =
+        |path| key_of("path = ['/rooms/{id}/*', '/files/{*id}']\nkey = 'param:id'", get(path));
+    for path in
+        ["/rooms//lobby/say", "/rooms/./lobby/say", "/rooms/lobby;1/say", "/files/././lobby/"]
+    {
+        assert_eq!(key(path), key("/rooms/lobby"), "{path}");
+    }
+    assert_eq!(
+        [key("/rooms/x/../lobby/say"), key("/rooms/x/%2e%2e%2flobby")],
+        [Err(400), Err(400)]
+    );
+}
+
+#[tokio::test]
+async fn count_denies_a_cost_that_can_never_fit_and_its_lockouts_are_listed() {
+    on_each_controlled(async |limiter, _| {
+        let file =
+            application().parse(&one_rule("cost = 5\ncount = [200]\nlockout = '1h'")).unwrap();
+        let (app, operator) = (app(file.layer(&limiter)), limiter.operator());
+        operator.set_override(ip("198.51.100.7"), "a", 4, HOUR, "").await.unwrap();
+        assert_eq!(send(&app, get("/")).await.status, 429);
+        assert_eq!(send(&app, from("192.0.2.1")).await.status, 200);
+        assert_eq!(operator.lockouts(None).await.unwrap()[0].key, ip("192.0.2.1"));
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn undoing_a_check_that_cost_nothing_lifts_no_lockout() {
+    let (redis, clock) = (Redis::start(), clock());
+    let locking = rule("1/minute").with_lockout(HOUR).unwrap();
+    let refusing =
+        on(&clock).timeout(ms(1_000)).on_outage(tower_redis_rate_limit::OutagePolicy::refuse());
+    let (slow, other) =
+        (Instance::new(&redis, refusing).await, on(&clock).connect(redis.url()).await.unwrap());
+    assert!(spend(&slow.limiter, &locking, "alice", 0).await.is_allowed());
+    slow.proxy.set(Mode::HoldReplies);
+    assert!(!spend(&slow.limiter, &locking, "alice", 0).await.is_allowed());
+    assert!(other.check(&locking, "alice").await.unwrap().is_allowed());
+
+    slow.regain_redis().await;
+    slow.limiter.flush(HOUR).await.unwrap();
+    assert_eq!(other.peek(&locking, "alice").await.unwrap().retry_after(), Some(HOUR));
+}
+
+#[test]
 fn except_is_strict() {
     assert_costs(
         "path = '/api/*'\nexcept = ['/api/media/*', 'DELETE /api/{id}']",

@@ -246,6 +246,10 @@ impl Controls for Instance {
         self.tally.count(decision);
     }
 
+    fn count_used_up(&self, check: &Check) {
+        self.tally.count_used_up(check);
+    }
+
     fn list(&self, rules: Weak<RuleList>) {
         self.publisher.lock().add_source(rules);
     }

@@ -79,6 +79,14 @@ impl Tally {
         }
     }
 
+    pub(super) fn count_used_up(&self, check: &Check) {
+        let Some(span @ 1..) = check.rule.lockout().millis() else { return };
+        let mut seen = self.0[0].0.lock();
+        if seen.locked_out.len() < MAX_CHECKS {
+            seen.locked_out.insert(check.counter_hash, (check.clone(), span));
+        }
+    }
+
     /// Gives what has been seen, and starts again from nothing.
     pub(super) fn take(&self) -> Seen {
         let mut all = Seen::default();

@@ -166,7 +166,10 @@ impl Book {
     /// Books a charge that has been counted here alone, unless its window has ended. The account
     /// still holds it, unless it `has_report` of Redis's since.
     pub(super) fn owe(&self, charged: &Outcome, has_report: bool) {
-        let (check, Some(receipt)) = (&charged.check, charged.receipt) else { return };
+        let (check, Some(receipt), 1..) = (&charged.check, charged.receipt, charged.check.cost)
+        else {
+            return;
+        };
         self.with_account(charged, |accounts, now| {
             let is_fixed = check.rule.quota().algorithm() == Algorithm::FixedWindow;
             if !is_fixed || check.window_at(receipt.at) == check.window_at(now) {

@@ -138,6 +138,13 @@ impl Ledger {
         action: Action,
         target: &Outcome,
     ) -> Result<Option<Reply>, Error> {
+        // A check that cost nothing has started no lockout, so its refund must lift none.
+        if matches!(action, Action::Refund(_))
+            && target.check.cost == 0
+            && !target.check.takes_slot()
+        {
+            return Ok(None);
+        }
         // Nobody knows whether Redis ran this charge, and refunding it might free another's.
         if matches!(action, Action::Refund(receipt) if receipt.counted_in == CountedIn::Local)
             && !target.check.takes_slot()

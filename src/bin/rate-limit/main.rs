@@ -16,7 +16,7 @@ use std::{io::ErrorKind, process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use tower_redis_rate_limit::{RateLimiter, TimeSource, operator::Operator, redis::TlsCertificates};
+use tower_redis_rate_limit::{RateLimiter, TimeSource, operator::Operator};
 
 use crate::{
     arguments::{Arguments, Clock, Command, Why},
@@ -114,13 +114,19 @@ fn connect(arguments: &Arguments) -> Result<Operator> {
         Clock::Redis => TimeSource::Redis,
         Clock::Instance => TimeSource::Instance,
     };
-    let mut builder =
+    let builder =
         RateLimiter::builder().prefix(&arguments.prefix).timeout(TIMEOUT).time_source(time_source);
-    if let Some(file) = &arguments.ca_file {
-        let pem = std::fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
-        builder =
-            builder.tls_certificates(TlsCertificates { client_tls: None, root_cert: Some(pem) });
-    }
+    // scripts/demo builds the command without TLS.
+    #[cfg(feature = "tls")]
+    let builder = match &arguments.ca_file {
+        None => builder,
+        Some(file) => {
+            let pem =
+                std::fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
+            builder
+                .tls_certificates(redis::TlsCertificates { client_tls: None, root_cert: Some(pem) })
+        }
+    };
     Ok(builder.connect_lazy(url)?.operator())
 }
 

@@ -19,8 +19,8 @@ pub(crate) fn whole_path(request: &Parts) -> &str {
 
 /// Percent-decoded, and in lower case.
 pub(crate) fn fold(segment: &str) -> Cow<'_, str> {
-    if !segment.contains('%') {
-        return lower_case(segment);
+    if segment.bytes().all(|byte| byte.is_ascii() && byte != b'%' && !byte.is_ascii_uppercase()) {
+        return segment.into();
     }
     lower_case(&percent_decode_str(segment).decode_utf8_lossy()).into_owned().into()
 }

@@ -3,7 +3,7 @@
 //! Boundary k is the anchor's wall-clock time plus k periods. It is always counted from the anchor,
 //! so a 31st that a short month has moved to the 28th comes back.
 
-use std::sync::LazyLock;
+use std::{cell::RefCell, sync::LazyLock};
 
 use jiff::{
     Span, Timestamp,
@@ -20,6 +20,14 @@ static UTC: TimeZone = TimeZone::UTC;
 const NEW_YEAR: DateTime = date(1970, 1, 1).at(0, 0, 0, 0);
 const MONDAY: DateTime = date(1970, 1, 5).at(0, 0, 0, 0);
 
+/// One check asks for its window several times, and most checks ask for the same.
+struct LastWindow {
+    period: (u8, u64),
+    zone: Option<TimeZone>,
+    anchor: Option<i64>,
+    bounds: (i64, i64),
+}
+
 pub(super) fn find_zone(name: &str) -> Result<TimeZone, Error> {
     ZONES.get(name.trim()).ok().filter(|zone| !zone.is_unknown()).ok_or_else(|| {
         let name: String = name.chars().take(64).collect();
@@ -32,6 +40,33 @@ pub(super) fn find_zone(name: &str) -> Result<TimeZone, Error> {
 /// The start and end of the window that holds `time`, all in milliseconds since the Unix epoch.
 /// `None` only outside the years -9999 to 9999.
 pub(super) fn bounds(
+    quota: Quota,
+    zone: Option<&TimeZone>,
+    anchor: Option<i64>,
+    time: i64,
+) -> Option<(i64, i64)> {
+    thread_local! {
+        static LAST: RefCell<Option<LastWindow>> = const { RefCell::new(None) };
+    }
+    let period = (quota.months, quota.period_ms);
+    let is_same = |last: &&LastWindow| {
+        (last.period, last.anchor, last.zone.as_ref()) == (period, anchor, zone)
+            && (last.bounds.0..last.bounds.1).contains(&time)
+    };
+    if let Ok(Some(bounds)) =
+        LAST.try_with(|last| Some(last.borrow().as_ref().filter(is_same)?.bounds))
+    {
+        return Some(bounds);
+    }
+    let bounds = work_out_bounds(quota, zone, anchor, time)?;
+    // Fails only while the thread ends.
+    let _ = LAST.try_with(|last| {
+        last.replace(Some(LastWindow { period, zone: zone.cloned(), anchor, bounds }))
+    });
+    Some(bounds)
+}
+
+fn work_out_bounds(
     quota: Quota,
     zone: Option<&TimeZone>,
     anchor: Option<i64>,

@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc};
 
 #[cfg(feature = "rule-file")]
-const MAX_LENGTH: usize = 1_024;
+const MAX_PARTS: usize = 32;
 
 /// Such as `bearer + route or ip + route`. Part of the stored format.
 ///
@@ -34,19 +34,19 @@ impl KeyShape {
 
     /// As `and` for many. Past any sensible number of parts, it is the application's to know.
     #[cfg(feature = "rule-file")]
-    pub(crate) fn all_of(parts: impl Iterator<Item = Self>) -> Self {
-        let within_bounds = |all: Self, next| {
-            if all.0.len() > MAX_LENGTH { Self::custom() } else { all.and(&next) }
-        };
-        parts.reduce(within_bounds).unwrap_or_else(Self::custom)
+    pub(crate) fn all_of(parts: impl ExactSizeIterator<Item = Self>) -> Self {
+        Some(parts)
+            .filter(|parts| parts.len() <= MAX_PARTS)
+            .and_then(|parts| parts.reduce(|all, next| all.and(&next)))
+            .unwrap_or_else(Self::custom)
     }
 
     #[cfg(feature = "rule-file")]
-    pub(crate) fn any_of(choices: impl Iterator<Item = Self>) -> Self {
-        let within_bounds = |any: Self, next| {
-            if any.0.len() > MAX_LENGTH { Self::custom().or(&next) } else { any.or(&next) }
-        };
-        choices.reduce(within_bounds).unwrap_or_else(Self::custom)
+    pub(crate) fn any_of(choices: impl ExactSizeIterator<Item = Self>) -> Self {
+        let any = Some(choices)
+            .filter(|choices| choices.len() <= MAX_PARTS)
+            .and_then(|choices| choices.reduce(|any, next| any.or(&next)));
+        any.unwrap_or_else(|| Self::custom().or(&Self::custom()))
     }
 
     /// Whether a request can have more than one of its keys.

@@ -63,7 +63,7 @@ pub(super) fn explain(rules: &RuleSet, request: &Parts, application: &Applicatio
 }
 
 fn reason(entry: &CompiledRule, Matched { pattern, .. }: Matched<'_>) -> String {
-    let mut reason = format!("the path matches {}", pattern.path);
+    let mut reason = ["the path matches ", &pattern.path].concat();
     if let methods @ [_, ..] = entry.methods_of(pattern) {
         reason += &format!(", and the method {methods:?}");
     }

@@ -58,15 +58,23 @@ pub(super) fn check(
         listed.chain([&Method::HEAD]).map(|it| (it.as_str(), it)).collect();
 
     let cursors = (0..paths.len() as u32).map(|path| Cursor { path, offset: 0 }).collect();
-    Search { entries, paths, methods: methods.into_values().collect(), steps: 0 }
-        .visit(cursors, &mut Vec::new())
+    Search { entries, paths, methods: methods.into_values().collect(), steps: 0 }.visit(
+        cursors,
+        &mut Vec::new(),
+        0,
+    )
 }
 
 impl<'a> Search<'a> {
     /// Looks at every path that has led to just these `cursors`. The patterns in `met` end in `*`
-    /// and have matched already.
-    fn visit(&mut self, cursors: Vec<Cursor>, met: &mut Vec<u32>) -> Result<(), Overlap> {
-        if cursors.len() + met.len() <= Rules::MAX {
+    /// and have matched already; one request meets up to `most` of their entries.
+    fn visit(
+        &mut self,
+        cursors: Vec<Cursor>,
+        met: &mut Vec<u32>,
+        mut most: usize,
+    ) -> Result<(), Overlap> {
+        if cursors.len() + most <= Rules::MAX {
             return Ok(());
         }
         let (above, mut ending) = (met.len(), Vec::new());
@@ -86,7 +94,11 @@ impl<'a> Search<'a> {
                 }
             }
         }
-        if met.len() > above || !ending.is_empty() {
+        most += met.len() - above;
+        if most > Rules::MAX {
+            most = self.count(met)?;
+        }
+        if most + ending.len() > Rules::MAX {
             ending.extend_from_slice(met);
             self.count(&ending)?;
         }
@@ -107,15 +119,15 @@ impl<'a> Search<'a> {
             );
             next.extend_from_slice(&parameters);
             self.spend(of_partials + next.len())?;
-            self.visit(next, met)?;
+            self.visit(next, met, most)?;
         }
         for (segment, _) in &partials {
             let same = partials.iter().filter(|(other, _)| other == segment).map(|(_, next)| *next);
             self.spend(of_partials + parameters.len())?;
-            self.visit(same.chain(parameters.iter().copied()).collect(), met)?;
+            self.visit(same.chain(parameters.iter().copied()).collect(), met, most)?;
         }
         if !parameters.is_empty() {
-            self.visit(parameters, met)?;
+            self.visit(parameters, met, most)?;
         }
         met.truncate(above);
         Ok(())
@@ -130,9 +142,10 @@ impl<'a> Search<'a> {
         ((!text.is_empty()).then(|| Segment::of(text)), Cursor { offset, ..cursor })
     }
 
-    /// Counts the entries of `paths`, which all match one path, for each method and host.
-    fn count(&mut self, paths: &[u32]) -> Result<(), Overlap> {
-        for method in self.methods.clone().into_iter().filter(|_| paths.len() > Rules::MAX) {
+    /// Counts the entries of `paths`, which all match one path, for each method and host. Gives the most.
+    fn count(&mut self, paths: &[u32]) -> Result<usize, Overlap> {
+        let mut most = 0;
+        for method in self.methods.clone() {
             let paths = paths.iter().map(|path| self.paths[*path as usize]);
             let taking = paths
                 .clone()
@@ -158,6 +171,7 @@ impl<'a> Search<'a> {
                     .filter(|_| !by_domain.is_empty())
                     .filter_map(|domain| by_domain.get(domain));
                 let met = wider.chain(by_name.get(host)).chain([&everywhere]).flatten();
+                most = met.clone().count().clamp(most, Rules::MAX);
                 if met.clone().count() > Rules::MAX {
                     let met: Vec<usize> = met.copied().collect();
                     self.spend(met.len())?;
@@ -168,7 +182,7 @@ impl<'a> Search<'a> {
                 }
             }
         }
-        Ok(())
+        Ok(most)
     }
 
     fn spend(&mut self, steps: usize) -> Result<(), Overlap> {

@@ -17,7 +17,8 @@ pub(super) fn for_each_reading(request: &Parts, mut visit: impl FnMut(u8, &[Cow<
     let (whole, own) = (whole_path(request), request.uri.path());
     for path in [whole].into_iter().chain((own != whole).then_some(own)) {
         // As axum reads it, where `..` and `a%2Fb` can each be a parameter.
-        let mut literal: Segments<'_> = path.split('/').skip(1).map(fold).collect();
+        let mut literal = Segments::new();
+        path.split(['/']).skip(1).for_each(|segment| literal.push(fold(segment)));
         visit(&literal);
         if !literal.iter().any(|segment| is_odd(segment)) {
             continue;

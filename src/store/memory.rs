@@ -34,8 +34,8 @@ struct Counters {
     /// Each comes with the time at which its usage and any lockout are gone.
     callers: LruCache<Name, (State, u64), foldhash::fast::RandomState>,
     max_keys: NonZeroUsize,
-    /// At this size, those that have expired are removed.
-    sweep_at: usize,
+    /// After so many more new ones, those that have expired are removed.
+    until_sweep: usize,
     /// The latest time at which anything was decided.
     latest: u64,
 }
@@ -45,7 +45,7 @@ impl Memory {
         let callers = LruCache::unbounded_with_hasher(Default::default());
         Self {
             clock,
-            counters: Mutex::new(Counters { callers, max_keys, sweep_at: MIN_SWEEP, latest: 0 }),
+            counters: Mutex::new(Counters { callers, max_keys, until_sweep: MIN_SWEEP, latest: 0 }),
         }
     }
 }
@@ -78,9 +78,9 @@ impl Counters {
                 }
             }
         }
-        if self.callers.len() >= self.sweep_at {
+        if self.until_sweep == 0 {
             self.callers.retain(|_, (_, expires)| *expires > moment.now);
-            self.sweep_at = self.callers.len() * 3 / 2 + MIN_SWEEP;
+            self.until_sweep = self.callers.len() / 3 + MIN_SWEEP;
         }
         while self.callers.len() > self.max_keys.get() {
             self.callers.pop_lru();
@@ -102,8 +102,10 @@ impl Counters {
             _ => matches!(action, Action::BlockMs(_)),
         };
         if adds_something || self.callers.contains(&name) {
-            let (state, expires) =
-                self.callers.get_or_insert_mut(name, || (State::new(limit.algorithm), 0));
+            let (state, expires) = self.callers.get_or_insert_mut(name, || {
+                self.until_sweep = self.until_sweep.saturating_sub(1);
+                (State::new(limit.algorithm), 0)
+            });
             state.adjust(action, target, &limit, now);
             // No time says when a slot is freed, but it lapses after a period.
             let clears_at = match state.read(limit, now).usage.clears_at(&limit) {

@@ -57,8 +57,8 @@
 //! A check that Redis has not answered in 250 ms gets the [`OutagePolicy`], and later checks get it
 //! at once until Redis is back. By default, each instance goes on limiting by itself, from what Redis
 //! last said, and tells Redis afterwards what it admitted. A caller can then get up to the quota from
-//! each instance. The policy can instead allow everything, or refuse everything with 503. Bans and
-//! overrides hold throughout. [Operations](manual::operations) has the details, and the cases in
+//! each instance. The policy can instead allow everything, or refuse everything with 503. Operators'
+//! controls hold throughout. [Operations](manual::operations) has the details, and the cases in
 //! which usage goes uncounted.
 //!
 //! # Features

@@ -6,8 +6,8 @@
 //! | [`ForwardedIp`] | The address that trusted proxies report | 500, and a log line with the fix |
 //! | [`Subnet`] | The network of either | 500, and a log line with the fix |
 //! | [`Header`], [`BearerToken`], [`Cookie`] | A secret, hashed | 400 that names it |
-//! | [`PathParam`], [`Query`] | A value in the URL, hashed | 400 that names it |
-//! | [`Path`] | The whole path, hashed | |
+//! | [`PathParam`], [`QueryParam`] | A value in the URL, hashed | 400 that names it |
+//! | [`UrlPath`] | The whole path, hashed | |
 //! | [`Extension`] | What authentication put in the request | 500, and a log line with the fix |
 //! | [`Route`] | axum's route template, or the gRPC method | 500, and a log line with the fix |
 //! | [`Global`] | One for everyone | |
@@ -51,7 +51,7 @@ pub use self::{
     proxies::TrustedProxies,
     route::Route,
     subnet::Subnet,
-    url::{Path, PathParam, Query},
+    url::{PathParam, QueryParam, UrlPath},
 };
 use crate::{
     model::{Key, KeyShape},

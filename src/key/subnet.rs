@@ -2,7 +2,7 @@ use std::net::IpAddr;
 
 use http::request::Parts;
 
-use super::{ForwardedIp, KeyExtractor, peer};
+use super::{ForwardedIp, KeyExtractor, PeerIp, peer};
 use crate::{
     model::{Error, Key, KeyShape, unmapped},
     rejection::Rejection,
@@ -14,7 +14,7 @@ use crate::{
 /// use tower_redis_rate_limit::key::{ForwardedIp, Subnet};
 ///
 /// let client = ForwardedIp::new("x-forwarded-for", "10.0.0.0/8".parse()?)?;
-/// let key = Subnet::new().with_prefixes(16, 32)?.behind(client);
+/// let key = Subnet::new().with_ipv4_prefix(16)?.behind(client);
 /// assert_eq!(key.key_of("203.0.113.9".parse()?).to_string(), "net:203.0.0.0/16");
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
@@ -26,23 +26,32 @@ pub struct Subnet {
 }
 
 impl Subnet {
-    /// Keys by the network of the address that [`PeerIp`](super::PeerIp) finds.
+    /// Keys by the network of the address that [`PeerIp`] finds.
     pub const fn new() -> Self {
         Self { ipv4_prefix: 24, ipv6_prefix: 48, client: None }
     }
 
-    /// Sets how many bits of an IPv4 address name its network, and how many of an IPv6 address.
+    /// Groups IPv4 addresses by their first `bits`.
     ///
     /// # Errors
     ///
-    /// If they are not from 1 to 32, and from 1 to 128.
-    pub fn with_prefixes(self, ipv4: u8, ipv6: u8) -> Result<Self, Error> {
-        if !(1..=32).contains(&ipv4) || !(1..=128).contains(&ipv6) {
+    /// If `bits` is not from 1 to 32.
+    pub fn with_ipv4_prefix(self, bits: u8) -> Result<Self, Error> {
+        if !(1..=32).contains(&bits) {
             return Err(Error::invalid(format_args!(
-                "a subnet has 1 to 32 bits in IPv4 and 1 to 128 in IPv6, not {ipv4} and {ipv6}"
+                "an IPv4 prefix has 1 to 32 bits, not {bits}"
             )));
         }
-        Ok(Self { ipv4_prefix: ipv4, ipv6_prefix: ipv6, ..self })
+        Ok(Self { ipv4_prefix: bits, ..self })
+    }
+
+    /// Groups IPv6 addresses by their first `bits`.
+    ///
+    /// # Errors
+    ///
+    /// If `bits` is not from 1 to 128.
+    pub fn with_ipv6_prefix(self, bits: u8) -> Result<Self, Error> {
+        PeerIp::new().with_ipv6_prefix(bits).map(|_| Self { ipv6_prefix: bits, ..self })
     }
 
     /// Takes the address that `client` finds, in place of the peer's.

@@ -87,9 +87,9 @@ impl KeyExtractor for PathParam {
 ///
 /// Each segment is read as [`PathParam`] reads it.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Path;
+pub struct UrlPath;
 
-impl Path {
+impl UrlPath {
     /// The key of a request for `path`, as it is written in a URL, to peek at or reset.
     pub fn key_of(&self, path: &str) -> Key {
         let segments: Segments<'_> = path.split('/').map(fold).collect();
@@ -97,7 +97,7 @@ impl Path {
     }
 }
 
-impl KeyExtractor for Path {
+impl KeyExtractor for UrlPath {
     fn extract(&self, request: &Parts) -> Result<Key, Rejection> {
         Ok(self.key_of(spelling::whole_path(request)))
     }
@@ -112,9 +112,9 @@ impl KeyExtractor for Path {
 ///
 /// A client can send any value, and each new one has a fresh quota. So limit by address as well.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Query(String);
+pub struct QueryParam(String);
 
-impl Query {
+impl QueryParam {
     /// Keys by the value called `name`, in any case.
     ///
     /// # Errors
@@ -135,7 +135,7 @@ impl Query {
     }
 }
 
-impl KeyExtractor for Query {
+impl KeyExtractor for QueryParam {
     fn extract(&self, request: &Parts) -> Result<Key, Rejection> {
         let values = self.values(request).map(|value| canonical(&value));
         only_value(values, format_args!("the query's {}", self.0)).map(|value| self.key_of(&value))

@@ -149,7 +149,7 @@ impl Operator {
     }
 
     /// As [`set_override`](Self::set_override), but adds `count` to that of whatever plan `key` has.
-    pub async fn set_extra(
+    pub async fn set_extra_override(
         &self,
         key: impl Into<Key>,
         rule: &str,

@@ -18,7 +18,8 @@ pub struct Reach {
     pub relation: Relation,
     /// Whether it is only a shadow, which refuses nobody.
     pub is_shadow: bool,
-    /// Whether an instance that has it runs release 0.2, which knows only bans and plain overrides.
+    /// Whether an instance that has it runs a release that lacks some of this one's controls. Release
+    /// 0.2 knows only bans and plain overrides.
     pub has_older_instance: bool,
 }
 

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 
 use crate::{
     key::{
-        Cookie, ForwardedIp, Query,
+        Cookie, ForwardedIp, QueryParam,
         spelling::{canonical, lower_case},
     },
     model::{Error, parse_range, unmapped},
@@ -22,7 +22,7 @@ pub(super) enum Condition {
 #[derive(PartialEq)]
 pub(super) enum Subject {
     Header(HeaderName),
-    Query(Query),
+    Query(QueryParam),
     Cookie(Cookie),
 }
 
@@ -49,7 +49,9 @@ impl Condition {
                 let invalid = |_| Error::invalid(format_args!("{name:?} is not a header's name"));
                 Self::Texts(Subject::Header(name.parse().map_err(invalid)?), globs(as_written))
             }
-            ("query", name) => Self::Texts(Subject::Query(Query::new(name)?), globs(canonical)),
+            ("query", name) => {
+                Self::Texts(Subject::Query(QueryParam::new(name)?), globs(canonical))
+            }
             ("cookie", name) => Self::Texts(Subject::Cookie(Cookie::new(name)?), globs(as_written)),
             ("addresses" | "address" | "ip", "") => Self::Addresses(
                 values.iter().map(|range| parse_range(range)).collect::<Result<_, _>>()?,

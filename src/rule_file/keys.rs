@@ -7,8 +7,8 @@ use http::request::Parts;
 use super::{Application, pattern::Pattern, readings::for_each_reading};
 use crate::{
     key::{
-        BearerToken, Cookie, ForwardedIp, Global, Header, KeyExtractor, Path, PathParam, Query,
-        Route, Subnet,
+        BearerToken, Cookie, ForwardedIp, Global, Header, KeyExtractor, PathParam, QueryParam,
+        Route, Subnet, UrlPath,
     },
     model::{Error, Key, KeyShape},
     rejection::Rejection,
@@ -46,7 +46,7 @@ impl CompositeKey {
                 .map_or((&*word, None), |(kind, name)| (kind.trim(), Some(name)));
             Ok(Part::Extractor(match (kind, name) {
                 ("header", Some(name)) => Arc::new(Header::new(name)?),
-                ("query", Some(name)) => Arc::new(Query::new(name)?),
+                ("query", Some(name)) => Arc::new(QueryParam::new(name)?),
                 ("cookie", Some(name)) => Arc::new(Cookie::new(name)?),
                 ("param", Some(name)) => return Ok(Part::Parameter(PathParam::new(name)?.into())),
                 ("subnet", Some(prefixes)) => {
@@ -55,7 +55,7 @@ impl CompositeKey {
                 ("subnet", None) => Arc::new(Subnet::new().behind((**address).clone())),
                 ("ip", None) => address.clone(),
                 ("bearer", None) => Arc::new(BearerToken),
-                ("path", None) => Arc::new(Path),
+                ("path", None) => Arc::new(UrlPath),
                 ("global", None) => Arc::new(Global),
                 ("route", None) => return Ok(Part::Route),
                 _ => {
@@ -136,7 +136,7 @@ fn subnet(prefixes: &str) -> Result<Subnet, Error> {
         })
     };
     let (ipv4, ipv6) = prefixes.split_once(',').unwrap_or((prefixes, "48"));
-    Subnet::new().with_prefixes(bits(ipv4)?, bits(ipv6)?)
+    Subnet::new().with_ipv4_prefix(bits(ipv4)?)?.with_ipv6_prefix(bits(ipv6)?)
 }
 
 /// The first of `choices` that the request has, as [`KeyExtractor::or`] picks it.

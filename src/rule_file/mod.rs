@@ -181,7 +181,8 @@ impl RuleFile {
         self.0.rules.load().rules()
     }
 
-    /// What in the rules in force cannot do what it seems to, each with its line and the fix. These are
+    /// What in the rules in force cannot do what it seems to, each with its line and the fix. Up to 100 are
+    /// kept. They are for people to read, and are
     /// logged when the rules are loaded, too.
     pub fn warnings(&self) -> Vec<String> {
         self.0.rules.load().warnings.clone()

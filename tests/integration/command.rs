@@ -43,7 +43,7 @@ async fn json_has_a_fixed_shape_and_reading_works_for_a_read_only_user() {
         (
             "show t:acme",
             json!({ "caller": "t:acme", "rule": rule, "used": 2, "limit": 5_000,
-            "state": "allowed", "retry_after_ms": null, "resets_at": "*", "is_guess": false, "controls": [control] }),
+            "state": "allowed", "retry_after_ms": null, "resets_at": "*", "guess": false, "controls": [control] }),
         ),
         (
             "log",

@@ -99,7 +99,7 @@ async fn extra_survives_an_upgrade_and_an_override_lapses_with_its_period() {
         let operator = limiter.operator();
         assert_eq!(left(&limiter, &rule("100/day"), "acme").await, 100);
         let _layer = RedisRateLimitLayer::new(&limiter, rule("100/day"), Global);
-        operator.set_extra("acme", "api", 50, HOUR, "").await.unwrap();
+        operator.set_extra_override("acme", "api", 50, HOUR, "").await.unwrap();
         assert_eq!(left(&limiter, &rule("100/day"), "acme").await, 150);
         assert_eq!(left(&limiter, &rule("900/day"), "acme").await, 950);
 

@@ -244,7 +244,7 @@ async fn keys_and_values_are_as_documented_and_all_expire() {
     assert!(limiter.check(&login, &long).await.unwrap().is_allowed());
     operator.pause("login", HOUR, "").await.unwrap();
     operator.exempt(target("eve"), None, HOUR, "").await.unwrap();
-    operator.set_extra("eve", "api", 2, HOUR, "").await.unwrap();
+    operator.set_extra_override("eve", "api", 2, HOUR, "").await.unwrap();
     let sighting = serde_json::json!([
         "login:fw86400000",
         long.to_string(),

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use axum::{Router, extract::ConnectInfo};
 use futures_util::future::join_all;
 use http::{Request, StatusCode, request::Builder};
-use tower_redis_rate_limit::key::{Cookie, Path, PathParam, Query};
+use tower_redis_rate_limit::key::{Cookie, PathParam, QueryParam, UrlPath};
 
 use crate::{
     rule_file::{application, one_rule},
@@ -195,9 +195,12 @@ fn keys_come_from_the_url_a_cookie_or_the_network() {
     for path in ["/rooms/A%20b%2Fc/say", "//rooms/a%20b%2fc/say/", "/v2/a%20b/c"] {
         assert_eq!(key_of(by_room, get(path)), room, "{path}");
     }
-    assert_eq!(key_of("key = 'path'", get("/A//x/../07?b")), Ok(Path.key_of("/a/7").to_string()));
+    assert_eq!(
+        key_of("key = 'path'", get("/A//x/../07?b")),
+        Ok(UrlPath.key_of("/a/7").to_string())
+    );
 
-    let email = Ok(Query::new("email").unwrap().key_of("a b@c").to_string());
+    let email = Ok(QueryParam::new("email").unwrap().key_of("a b@c").to_string());
     assert_eq!(key_of("key = 'query:email'", get("/?email=A+b%40c&email=a%20b@C")), email);
     assert_eq!(key_of("key = ['query:email', 'ip']", get("/?email=a&Email=b")), Err(400));
 

@@ -143,7 +143,7 @@ async fn application_gives_an_estimate_and_a_callers_own_count() {
         assert_eq!(shown().await, [(2_100, 5_000)]);
         assert_eq!(limiter.operator().rules().await.unwrap().len(), 1);
 
-        limiter.operator().set_extra(Global, "api", 500, HOUR, "").await.unwrap();
+        limiter.operator().set_extra_override(Global, "api", 500, HOUR, "").await.unwrap();
         assert!(send(&app, request()).await.header("ratelimit").contains(";r=1400;"));
         assert_eq!(shown().await, [(4_100, 5_500)]);
         assert_eq!(send(&app, get("/")).await.status, 429);

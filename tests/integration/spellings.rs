@@ -7,7 +7,7 @@ use proptest::{collection::vec, sample::select};
 use serde::Deserialize;
 use tower_redis_rate_limit::{
     Decision, RedisRateLimitLayer,
-    key::{Path, PathParam, Query},
+    key::{PathParam, QueryParam, UrlPath},
     rule_file::RuleFile,
 };
 
@@ -40,9 +40,9 @@ fn no_spelling_of_a_value_gets_a_fresh_key() {
         .clone()
         .and(roomy("a"), PathParam::new("v").unwrap())
         .unwrap()
-        .and(roomy("b"), Path)
+        .and(roomy("b"), UrlPath)
         .unwrap();
-    let by_query = from_file.and(roomy("c"), Query::new("v").unwrap()).unwrap();
+    let by_query = from_file.and(roomy("c"), QueryParam::new("v").unwrap()).unwrap();
 
     macro_rules! route {
         ($kind:literal, $from:ident, $value:ty) => {
@@ -109,9 +109,9 @@ fn keys_are_spelt_as_documented() {
     let cookie = tower_redis_rate_limit::key::Cookie::new("sid").unwrap();
     let keys = [
         room.key_of("Lobby"),
-        Query::new("q").unwrap().key_of("007"),
+        QueryParam::new("q").unwrap().key_of("007"),
         cookie.key_of("xA"),
-        Path.key_of("/A/b"),
+        UrlPath.key_of("/A/b"),
     ];
     assert_eq!(
         keys.map(|key| key.to_string()),

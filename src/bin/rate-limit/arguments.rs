@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use tower_redis_rate_limit::{
     Key,
-    key::{BearerToken, Cookie, Header, Path, PathParam, Query},
+    key::{BearerToken, Cookie, Header, PathParam, QueryParam, UrlPath},
     operator::Target,
 };
 
@@ -291,9 +291,9 @@ impl Caller {
             Self { header: Some(name), .. } => Header::new(name)?.key_of(value),
             Self { cookie: Some(name), .. } => Cookie::new(name)?.key_of(value),
             Self { param: Some(name), .. } => PathParam::new(name)?.key_of(&value),
-            Self { query: Some(name), .. } => Query::new(name)?.key_of(&value),
+            Self { query: Some(name), .. } => QueryParam::new(name)?.key_of(&value),
             Self { bearer: true, .. } => BearerToken.key_of(value),
-            Self { path: true, .. } => Path.key_of(value.split('?').next().unwrap_or_default()),
+            Self { path: true, .. } => UrlPath.key_of(value.split('?').next().unwrap_or_default()),
             _ if is_piped => Key::secret(value),
             _ => return Ok(value.parse()?),
         }))

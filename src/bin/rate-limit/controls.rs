@@ -85,7 +85,7 @@ pub(crate) async fn set_override(
             (operator.set_override(&key, rule, count, span, &why.reason).await?, count.to_string())
         }
         Count::Extra(count) => (
-            operator.set_extra(&key, rule, count, span, &why.reason).await?,
+            operator.set_extra_override(&key, rule, count, span, &why.reason).await?,
             format!("{count} extra"),
         ),
     };

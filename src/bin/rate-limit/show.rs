@@ -128,7 +128,7 @@ pub(crate) fn standing_json(standing: &Standing) -> Value {
         "state": state(standing),
         "retry_after_ms": standing.retry_after.map(|wait| wait.as_millis()),
         "resets_at": time(standing.resets_at),
-        "is_guess": standing.is_guess,
+        "guess": standing.is_guess,
         "controls": standing.controls.iter().map(control_json).collect::<Value>(),
     })
 }

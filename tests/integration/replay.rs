@@ -107,10 +107,16 @@ fn merges_logs_by_time_from_files_gzip_and_standard_input() {
     zipped.write_all(log(&[2, 0, 40, 38]).as_bytes()).unwrap();
     let report =
         replay(&rules, &[log(&[1, 3, 39, 38, 90]).as_bytes(), b"", &zipped.finish().unwrap()], "");
-    assert_eq!((counts(&report), &report["out_of_order"]), (vec![[9, 1, 1, 1]], &json!(0)));
+    assert_eq!(
+        (counts(&report), &report["out_of_order"]),
+        (vec![[9, 1, 1, 1]], &json!({ "skipped": 0, "delayed": 0 }))
+    );
 
     let report = replay(&rules, &[log(&[0, 1, 99_999, 2, 30, 31, 60, 61, 3]).as_bytes()], "");
-    assert_eq!([&report["requests"], &report["out_of_order"], &report["denied"]], [8, 1, 0]);
+    assert_eq!(
+        [&report["requests"], &report["out_of_order"]["skipped"], &report["denied"]],
+        [8, 1, 0]
+    );
 
     let (code, text) = run("", "replay examples/limits.toml - --json", &log(&[0, 1]));
     assert!(code == 0 && text.contains("\"requests\":2"), "{text}");
@@ -167,7 +173,8 @@ fn rule_that_needs_what_the_log_lacks_is_not_replayed_until_a_flag_supplies_it()
     ] {
         let rules = rule_text("a", lines);
         let without = replay(&rules, &[log.as_bytes()], "");
-        assert!(without["rules"][0]["not_replayed"].as_str().unwrap().contains(flag), "{without}");
+        assert_eq!(without["rules"][0]["lacks"].as_array().unwrap().len(), 1);
+        assert!(printed(&rules, &[log.as_bytes()], "").1.contains(flag), "{without}");
         assert_eq!(counts(&without), [[0; 4]]);
         assert_eq!(
             counts(&replay(&rules, &[log.as_bytes()], flags)),
@@ -175,6 +182,66 @@ fn rule_that_needs_what_the_log_lacks_is_not_replayed_until_a_flag_supplies_it()
             "{lines}"
         );
     }
+}
+
+#[test]
+fn client_is_found_as_the_proxy_section_says() {
+    let rules = |proxy: &str| {
+        format!(
+            "[proxy]\nheader = 'x-forwarded-for'\n{proxy}\n[[exempt]]\naddresses = '192.0.2.7'\n"
+        ) + &rule_text("a", "quota = 'deny'")
+    };
+    for (proxy, peer, forwarded, denied) in [
+        ("hops = 2", 1, "203.0.113.9, 198.51.100.1", json!("ip:203.0.113.9")),
+        ("trusted = '192.0.2.1'", 1, "198.51.100.1, 203.0.113.9", json!("ip:203.0.113.9")),
+        ("trusted = '10.0.0.0/8'", 7, "192.0.2.7", Value::Null),
+    ] {
+        let log = line(0, peer, "/", json!({ "http_x_forwarded_for": forwarded }));
+        assert_eq!(
+            replay(&rules(proxy), &[log.as_bytes()], "")["rules"][0]["most_denied"][0]["caller"],
+            denied
+        );
+    }
+}
+
+#[test]
+fn nothing_is_guessed_silently() {
+    let text = r#"198.51.100.1, 192.0.2.1 - - [27/Dec/2026:08:00:00 -0500] "GET /a HTTP/1.0" 200 5 since=2026-01-15"#;
+    for (lines, flags, expected) in [
+        ("key = 'user'", "", "--field user=NAME"),
+        ("key = 'ip + route'", "", "--field route=NAME"),
+        ("grpc = 'a.B'\ncount = [401]", "", "gRPC calls that failed"),
+        ("anchor = true", "--field anchor=since", "--time-zone"),
+        ("anchor = true", "--field anchor=since --time-zone UTC", "Callers: 1."),
+        ("when.addresses = '192.0.2.1'", "", "Callers: 1."),
+        ("", "--logged-at end", "needs durations"),
+    ] {
+        let (_, text) = printed(
+            &rule_text("a", &format!("quota = '1/month'\n{lines}")),
+            &[text.as_bytes()],
+            flags,
+        );
+        assert!(text.contains(expected), "{text}");
+    }
+}
+
+#[test]
+fn long_request_holds_its_slot_until_its_logged_end() {
+    let ended = |seconds: u64, took: f64| {
+        line(seconds * 1_000 + 500, 1, "/", json!({ "request_time": took }))
+    };
+    let error = line(2_000_000, 1, "/", json!({ "logger": "http.log.error" }));
+    let log = [
+        ended(0, 1.0),
+        ended(1_000, 1.0),
+        ended(1_990, 1.0),
+        error,
+        ended(2_000, 1_500.0),
+        ended(2_002, 1.0),
+    ]
+    .concat();
+    let report = replay(&rule_text("a", "quota = '1 concurrent'"), &[log.as_bytes()], "");
+    assert_eq!((counts(&report), &report["unreadable"]), (vec![[5, 1, 1, 1]], &json!(1)));
 }
 
 #[test]
@@ -199,7 +266,7 @@ fn peaks_are_those_of_callers_in_the_rules_own_windows() {
     let report = replay(&rules, &[log.as_bytes()], "");
     let peaks = |maximum: u64, spare: u64| {
         json!([{
-            "quota": "5/day", "callers": 100, "median": 2, "p99": 2, "maximum": maximum,
+            "quota": "5/day", "callers": 100, "median": 2, "p99": 2, "p99_9": maximum, "maximum": maximum,
             "count_for_99": 2 + spare, "count_for_99_9": maximum + spare, "count_for_all": maximum + spare,
         }])
     };
@@ -270,8 +337,9 @@ async fn denied_by_the_layer(rules: &str, requests: &[Logged]) -> BTreeMap<Strin
             }
         },
     );
-    let answer =
-        async |headers: HeaderMap| StatusCode::from_bytes(headers["status"].as_bytes()).unwrap();
+    let answer = async |headers: HeaderMap| {
+        (StatusCode::from_bytes(headers["status"].as_bytes()).unwrap(), headers)
+    };
     let app = Router::new().fallback(answer).layer(layer);
     for &(time, caller, path, status) in requests {
         clock.set(UNIX_EPOCH + ms(START + time));
@@ -279,6 +347,7 @@ async fn denied_by_the_layer(rules: &str, requests: &[Logged]) -> BTreeMap<Strin
             &app,
             Request::get(path)
                 .header("status", status)
+                .header("used", time % 4)
                 .extension(SocketAddr::from(([192, 0, 2, caller], 1))),
         )
         .await;
@@ -297,13 +366,16 @@ fn replay_agrees_with_the_layer_and_its_count_for_all_denies_nobody() {
         "shadow = true",
         "costs = { '/a/b' = 2 }",
         "key = 'path'",
+        "settle = 'header:used'",
+        "count = [404]\nlockout = '7s'",
+        "settle = 'header:used'\nlockout = '7s'\nrefund = [503]",
     ]);
     let rule = (2..6_u64, select(&["1s", "5s"]), select(&ALGORITHMS[..4]), extra);
     let request =
         (1..900_u64, 1..4_u8, select(&["/", "/a", "/A/b/"]), select(&[200_u16, 200, 404, 503]));
     let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
     check(
-        60,
+        120,
         (vec(rule, 1..4), vec(request, 20..120)),
         |(rules, mut requests): (_, Vec<Logged>)| {
             let mut now = 0;
@@ -323,7 +395,7 @@ fn replay_agrees_with_the_layer_and_its_count_for_all_denies_nobody() {
             let mut lines: Vec<String> = requests
                 .iter()
                 .map(|&(time, caller, path, status)| {
-                    line(time, caller, path, json!({ "status": status }))
+                    line(time, caller, path, json!({ "status": status, "used": time % 4 }))
                 })
                 .collect();
             lines.chunks_mut(7).for_each(<[String]>::reverse);

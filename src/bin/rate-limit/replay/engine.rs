@@ -1,36 +1,38 @@
-//! Sends the logged requests through the real layer, on the log's own time, and notes its denials.
+//! Puts each request's checks to a real limiter, on the log's own time, and notes its denials.
 
 use std::{
     collections::BTreeMap,
-    convert::Infallible,
-    future::{Ready, ready},
     hash::BuildHasher,
-    sync::{Arc, mpsc::Receiver},
-    task::{Context, Poll},
-    time::{Duration, SystemTime, UNIX_EPOCH},
+    sync::mpsc::Receiver,
+    time::{Duration, UNIX_EPOCH},
 };
 
 use anyhow::Result;
 use foldhash::{HashMap, quality::RandomState};
-use http::{Request, Response, StatusCode};
-use parking_lot::Mutex;
-use tower::{Layer, Service};
-use tower_redis_rate_limit::{
-    Algorithm, Decision, HeaderStyle, RateLimiter, TestClock, rule_file::RuleFile,
-};
+use tower_redis_rate_limit::{Check, Decision, Key, RateLimiter, TestClock};
 
-/// The body of a request: what the log says became of it.
-pub(super) struct Logged {
-    pub(super) time: SystemTime,
-    pub(super) status: StatusCode,
-    pub(super) duration: Duration,
+/// Some requests in a row.
+#[derive(Default)]
+pub(super) struct Batch {
+    pub(super) requests: Vec<Arrival>,
+    /// Those of all its requests, in order.
+    pub(super) checks: Vec<Check>,
+    /// For each check, the index of its rule and the cost that stays charged once it has been answered.
+    pub(super) endings: Vec<(usize, u64)>,
 }
 
-#[derive(Default)]
+pub(super) struct Arrival {
+    pub(super) time_us: u64,
+    pub(super) check_count: usize,
+    /// For how long it holds its concurrency slots, if it takes any.
+    pub(super) held: Option<Duration>,
+}
+
 pub(super) struct Denials {
     pub(super) requests: u64,
-    /// By the rule's name, and then by the hash of the caller's key. A shadow's count here too.
-    pub(super) by_rule: HashMap<String, HashMap<u64, DeniedCaller>>,
+    /// For each rule, by the hash of the caller's key. A shadow's count here too.
+    pub(super) by_rule: Vec<HashMap<u64, DeniedCaller>>,
+    hasher: RandomState,
 }
 
 pub(super) struct DeniedCaller {
@@ -41,98 +43,61 @@ pub(super) struct DeniedCaller {
     pub(super) last: u64,
 }
 
-/// Decisions, by when their requests end.
-type InFlight = BTreeMap<SystemTime, Vec<Decision>>;
-
-/// Answers as the log says, with the request's own headers, which carry any real cost.
-#[derive(Clone)]
-struct LoggedService {
-    /// `None` if no rule counts requests in flight.
-    in_flight: Option<Arc<Mutex<InFlight>>>,
-}
-
-impl Service<Request<Logged>> for LoggedService {
-    type Response = Response<()>;
-    type Error = Infallible;
-    type Future = Ready<Result<Response<()>, Infallible>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, request: Request<Logged>) -> Self::Future {
-        let (mut head, Logged { time, status, duration }) = request.into_parts();
-        if let Some(in_flight) = &self.in_flight
-            && let Some(decision) = head.extensions.remove::<Decision>()
-        {
-            in_flight.lock().entry(time + decision.delay() + duration).or_default().push(decision);
-        }
-        let mut response = Response::new(());
-        (*response.status_mut(), *response.headers_mut()) = (status, head.headers);
-        ready(Ok(response))
-    }
-}
-
-pub(super) fn run(file: &RuleFile, batches: Receiver<Vec<Request<Logged>>>) -> Result<Denials> {
-    let (clock, denials) = (TestClock::new(UNIX_EPOCH), Arc::new(Mutex::new(Denials::default())));
-    let builder = RateLimiter::builder().test_clock(&clock).remember_denials(false);
-    let limiter = builder.max_local_keys(usize::MAX).connect_lazy("memory://")?;
-    let (noted, time, hasher) = (denials.clone(), clock.clone(), RandomState::default());
-    let layer = file.layer(&limiter).headers(HeaderStyle::NONE).on_decision(move |_, decision| {
-        if decision.outcomes().iter().any(|outcome| !outcome.is_allowed()) {
-            noted.lock().add(decision, time.now(), &hasher);
-        }
-    });
-
-    let has = |algorithm| file.rules().iter().any(|rule| rule.quota().algorithm() == algorithm);
-    let in_flight = has(Algorithm::Concurrency).then(Arc::default);
-    let has_tasks = in_flight.is_some() || has(Algorithm::LeakyBucket);
-    let mut service = layer.layer(LoggedService { in_flight: in_flight.clone() });
-
+pub(super) fn run(batches: Receiver<Batch>, rule_count: usize) -> Result<Denials> {
     // With so long an interval, one yield lets every task do all that it can.
-    let runtime = tokio::runtime::Builder::new_current_thread()
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    runtime
         .enable_time()
         .event_interval(u32::MAX)
-        .build()?;
-    runtime.block_on(async {
-        for request in batches.into_iter().flatten() {
-            let now = request.body().time;
-            clock.set(now);
-            if !has_tasks {
-                drop(service.call(request).await);
-                continue;
+        .build()?
+        .block_on(decide_all(batches, rule_count))
+}
+
+async fn decide_all(batches: Receiver<Batch>, rule_count: usize) -> Result<Denials> {
+    let clock = TestClock::new(UNIX_EPOCH);
+    let builder = RateLimiter::builder().test_clock(&clock).remember_denials(false);
+    let limiter = builder.max_local_keys(usize::MAX).connect_lazy("memory://")?;
+    let by_rule = (0..rule_count).map(|_| HashMap::default()).collect();
+    let mut denials = Denials { requests: 0, by_rule, hasher: RandomState::default() };
+    // By when each request ends.
+    let mut in_flight: BTreeMap<Duration, Vec<Decision>> = BTreeMap::new();
+
+    for Batch { requests, checks, endings } in batches {
+        let (mut checks, mut all_endings) = (checks.into_iter(), endings.as_slice());
+        for Arrival { time_us, check_count, held } in requests {
+            let now = Duration::from_micros(time_us);
+            clock.set(UNIX_EPOCH + now);
+            while let Some(ended) = in_flight.first_entry().filter(|first| *first.key() <= now) {
+                ended.remove();
             }
-            tokio::task::yield_now().await;
-            if let Some(mut in_flight) = in_flight.as_deref().map(Mutex::lock) {
-                while let Some(ended) = in_flight.first_entry().filter(|first| *first.key() <= now)
-                {
-                    ended.remove();
+            if !in_flight.is_empty() {
+                // Slots are renewed by tasks.
+                tokio::task::yield_now().await;
+            }
+
+            let decision = limiter.check_all(checks.by_ref().take(check_count)).await?;
+            let endings = all_endings.split_off(..check_count).unwrap_or_default();
+            denials.requests += u64::from(!decision.is_allowed());
+            for (outcome, &(rule, final_cost)) in decision.outcomes().iter().zip(endings) {
+                let check = outcome.check();
+                if !outcome.is_allowed() {
+                    denials.add(rule, check.key(), now.as_secs());
+                } else if decision.is_allowed() && final_cost != check.cost() {
+                    limiter.settle(&decision, check.rule(), final_cost).await?;
                 }
             }
-            tokio::spawn(service.call(request));
-            tokio::task::yield_now().await;
+            if let Some(held) = held.filter(|_| decision.is_allowed()) {
+                in_flight.entry(now + decision.delay() + held).or_default().push(decision);
+            }
         }
-        // Whoever still waits in a leaky bucket goes through.
-        clock.advance(tower_redis_rate_limit::Quota::MAX_PERIOD);
-        tokio::task::yield_now().await;
-    });
-    Ok(std::mem::take(&mut denials.lock()))
+    }
+    Ok(denials)
 }
 
 impl Denials {
-    fn add(&mut self, decision: &Decision, time: SystemTime, hasher: &RandomState) {
-        let now = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-        self.requests += u64::from(!decision.is_allowed());
-        for check in decision.outcomes().iter().filter(|it| !it.is_allowed()).map(|it| it.check()) {
-            let callers = self.by_rule.entry(check.rule().name().to_owned()).or_default();
-            let caller =
-                callers.entry(hasher.hash_one(check.key())).or_insert_with(|| DeniedCaller {
-                    key: check.key().to_string().into(),
-                    count: 0,
-                    first: now,
-                    last: now,
-                });
-            (caller.count, caller.last) = (caller.count + 1, now);
-        }
+    fn add(&mut self, rule: usize, key: &Key, now: u64) {
+        let new = || DeniedCaller { key: key.to_string().into(), count: 0, first: now, last: now };
+        let caller = self.by_rule[rule].entry(self.hasher.hash_one(key)).or_insert_with(new);
+        (caller.count, caller.last) = (caller.count + 1, now);
     }
 }

@@ -11,11 +11,13 @@ use jiff::{Timestamp, civil::DateTime, fmt::strtime, tz::TimeZone};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::{
-    fields::{ADDRESS, Field, Fields, METHOD, PATH, QUERY, REQUEST, START, STATUS, TIME},
+    fields::{ADDRESS, Field, Fields, LOGGER, METHOD, PATH, QUERY, REQUEST, START, STATUS, TIME},
     line::Line,
 };
 
 const NOT_IN_URL: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
+/// A request is moved back to its start by no more than this, so that it can still be put in order.
+const MAX_BACKDATING_MS: u32 = 300_000;
 /// What nginx logs when the client leaves before any response.
 const NO_RESPONSE: u16 = 499;
 
@@ -28,6 +30,8 @@ pub(crate) struct Entry {
     pub(crate) number: u64,
     pub(crate) status: StatusCode,
     pub(crate) duration_ms: u32,
+    /// How much of that lies after `time`.
+    pub(crate) held_ms: u32,
     /// The method, the URL, the address and each further field, one to a line.
     text: Box<str>,
 }
@@ -69,6 +73,11 @@ impl<'a> EntryReader<'a> {
         self.line.read(text)?;
         let line = &self.line;
 
+        if line.get(LOGGER).starts_with("http.") && !line.get(LOGGER).starts_with("http.log.access")
+        {
+            return Err("it is from another of Caddy's logs");
+        }
+
         // Envoy gives the start, and a duration in milliseconds.
         let has_start = !line.get(START).is_empty();
         let logged = line.get(if has_start { START } else { TIME });
@@ -83,15 +92,16 @@ impl<'a> EntryReader<'a> {
         } else {
             1_000
         }));
-        let duration = self
-            .duration
-            .and_then(|field| parse_duration(line.get(field), unit))
-            .unwrap_or_default();
+        let duration = match self.duration.map_or("", |field| line.get(field)) {
+            "" => Duration::ZERO,
+            text => parse_duration(text, unit).ok_or("its duration is no number")?,
+        };
         let duration_ms = u32::try_from(duration.as_micros().div_ceil(1_000)).unwrap_or(u32::MAX);
-        let before_logging = if has_start || self.times.is_logged_at_start {
-            0
-        } else {
-            u64::from(duration_ms) * 1_000
+        let (backdating_ms, held_ms) = match duration_ms.min(MAX_BACKDATING_MS) {
+            _ if has_start || self.times.is_logged_at_start => (0, duration_ms),
+            recent if self.has_fractions => (recent, recent),
+            // A fraction would move some of a second's requests into the second before.
+            recent => (recent - recent % 1_000, recent),
         };
 
         let (method, url) = request_of(line).ok_or("it has no method and path; name their fields with --field method=NAME --field path=NAME")?;
@@ -109,10 +119,11 @@ impl<'a> EntryReader<'a> {
 
         let status = line.get(STATUS).parse().ok().filter(|status| (100..600).contains(status));
         Ok(Entry {
-            time: self.last_time.1.saturating_sub(before_logging),
+            time: self.last_time.1.saturating_sub(u64::from(backdating_ms) * 1_000),
             number: 0,
             status: StatusCode::from_u16(status.unwrap_or(NO_RESPONSE)).unwrap_or_default(),
             duration_ms,
+            held_ms,
             text: text.as_str().into(),
         })
     }
@@ -128,7 +139,7 @@ impl Entry {
     pub(crate) fn parts(
         &self,
     ) -> (Method, Uri, Option<SocketAddr>, impl Iterator<Item = (Field, &str)>) {
-        let mut lines = self.text.split('\n');
+        let mut lines = self.text.split(['\n']);
         let mut next = || lines.next().unwrap_or_default();
         let (method, url, peer) = (
             next().parse().unwrap_or_default(),
@@ -141,8 +152,11 @@ impl Entry {
 
 /// From a request line such as `GET /a HTTP/1.1`, or from fields of their own.
 fn request_of<'a>(line: &'a Line<'_>) -> Option<(&'a str, Cow<'a, str>)> {
-    let (own_method, rest) = line.get(REQUEST).split_once(' ').unwrap_or_default();
-    let own_url = rest.rsplit_once(" HTTP/").map_or(rest, |(url, _version)| url);
+    let (own_method, rest) = line.get(REQUEST).split_once([' ']).unwrap_or_default();
+    let own_url = rest
+        .rsplit_once([' '])
+        .filter(|(_, last)| last.starts_with("HTTP/"))
+        .map_or(rest, |(url, _)| url);
     let (method, url) = match (line.get(METHOD), line.get(PATH)) {
         (method, path) if own_url.is_empty() => (method, path),
         _ => (own_method, own_url),
@@ -165,7 +179,7 @@ fn request_of<'a>(line: &'a Line<'_>) -> Option<(&'a str, Cow<'a, str>)> {
 
 /// Of a list, as in `X-Forwarded-For`, only the last is the word of a proxy.
 fn parse_peer(text: &str) -> Option<SocketAddr> {
-    let text = text.rsplit(',').next()?.trim();
+    let text = text.rsplit([',']).next()?.trim();
     text.parse::<IpAddr>().map(|address| SocketAddr::new(address, 0)).or_else(|_| text.parse()).ok()
 }
 

@@ -12,9 +12,10 @@ pub(crate) const METHOD: Field = 3;
 pub(crate) const PATH: Field = 4;
 pub(crate) const QUERY: Field = 5;
 pub(crate) const STATUS: Field = 6;
-pub(crate) const ADDRESS: Field = 7;
-const ALWAYS_WANTED: [&str; 8] =
-    ["start", "time", "request", "method", "path", "query", "status", "address"];
+pub(crate) const LOGGER: Field = 7;
+pub(crate) const ADDRESS: Field = 8;
+const ALWAYS_WANTED: [&str; 9] =
+    ["start", "time", "request", "method", "path", "query", "status", "logger", "address"];
 
 /// The names that nginx, Caddy and Envoy use, best first. A dot leads into a JSON object.
 fn usual_names(what: &str) -> Vec<String> {
@@ -99,6 +100,10 @@ impl Fields {
 
 /// Adds a field's name in lower case, with `_` for `-` and without the `$` or `:` before it.
 pub(crate) fn push_plain(text: &mut String, name: &str) {
-    let plain = |letter: char| if letter == '-' { '_' } else { letter.to_ascii_lowercase() };
-    text.extend(name.trim_start_matches(['$', ':']).chars().map(plain));
+    let start = text.len();
+    text.push_str(name.trim_start_matches(['$', ':']));
+    text[start..].make_ascii_lowercase();
+    if text[start..].bytes().any(|byte| byte == b'-') {
+        *text = text.replace('-', "_");
+    }
 }

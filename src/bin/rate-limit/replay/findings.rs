@@ -7,9 +7,10 @@ use tower_redis_rate_limit::Algorithm;
 
 use super::{
     Options,
-    demand::{Demand, Peaks, RuleDemand},
+    demand::{Demand, RuleDemand},
     engine::{Denials, DeniedCaller},
     logs::{MAX_DISORDER_US, Summary},
+    peaks::Peaks,
 };
 use crate::report::{Report, table, time};
 
@@ -47,7 +48,9 @@ impl Findings<'_> {
             ]);
         }
 
-        let sections = self.demand.rules.iter().map(|rule| self.section(rule, options.rows));
+        let sections = self.demand.rules.iter().zip(&self.denials.by_rule);
+        let sections = sections
+            .map(|(rule, denied)| self.section(rule, denied.values().collect(), options.rows));
         let (sections, rules): (Vec<Vec<String>>, Vec<Value>) = sections.unzip();
         lines.extend(
             sections.into_iter().flat_map(|section| [String::new()].into_iter().chain(section)),
@@ -72,16 +75,21 @@ impl Findings<'_> {
         lines.extend(failure.clone());
         let json = json!({
             "requests": requests, "unreadable": unreadable, "first_unreadable": self.summary.first_unreadable,
-            "out_of_order": too_late + delayed, "from": from, "until": until, "denied": denied, "rejected": rejected,
+            "out_of_order": { "skipped": too_late, "delayed": delayed },
+            "from": from, "until": until, "denied": denied, "rejected": rejected,
             "rules": rules, "notes": self.notes,
         });
         Report { json, lines, is_success: failure.is_none() }
     }
 
-    fn section(&self, demand: &RuleDemand<'_>, rows: usize) -> (Vec<String>, Value) {
+    fn section(
+        &self,
+        demand: &RuleDemand<'_>,
+        mut worst: Vec<&DeniedCaller>,
+        rows: usize,
+    ) -> (Vec<String>, Value) {
         let RuleDemand { facts, requests, without_key, .. } = demand;
-        let mut worst: Vec<&DeniedCaller> =
-            self.denials.by_rule.get(&facts.name).into_iter().flat_map(|it| it.values()).collect();
+
         worst.sort_unstable_by_key(|caller| (std::cmp::Reverse(caller.count), &caller.key));
         let (callers, callers_denied) = (demand.callers.len() as u64, worst.len() as u64);
         let denied: u64 = worst.iter().map(|caller| caller.count).sum();
@@ -89,16 +97,17 @@ impl Findings<'_> {
 
         let is_shadow = demand.plans.iter().any(|plan| plan.rule.is_shadow());
         let is_rough = self.has_whole_seconds && demand.plans.iter().any(needs_fractions);
-        let not_replayed = (!facts.lacks.is_empty()).then(|| flags_for(&facts.lacks));
+
         let mut lines = Vec::new();
-        if let Some(advice) = &not_replayed {
-            lines.push(format!("Not replayed: {advice}"));
+        if !facts.lacks.is_empty() {
+            lines.push(format!("Not replayed: {}", flags_for(&facts.lacks)));
         } else {
             lines.push(format!("Requests: {requests}. Denied: {}.", share(denied, *requests)));
             lines.push(format!(
                 "Callers: {callers}. Denied at least once: {}.",
                 share(callers_denied, callers)
             ));
+            lines.extend(facts.caveats.iter().map(ToString::to_string));
         }
         lines.extend(
             (*without_key > 0)
@@ -122,7 +131,8 @@ impl Findings<'_> {
 
         let caller = |it: &&DeniedCaller| json!({ "caller": it.key, "count": it.count, "first": second(it.first), "last": second(it.last) });
         let json = json!({
-            "name": facts.name, "shadow": is_shadow, "not_replayed": not_replayed, "rough": is_rough,
+            "name": facts.name, "shadow": is_shadow, "lacks": facts.lacks, "caveats": facts.caveats,
+            "rough": is_rough,
             "requests": requests, "denied": denied, "without_key": without_key,
             "callers": callers, "callers_denied": callers_denied,
             "peaks": peaks, "most_denied": worst.iter().map(caller).collect::<Value>(),
@@ -167,7 +177,8 @@ fn peaks(plan: &Peaks, has_lockout: bool) -> Option<(Vec<String>, Value)> {
     lines.push(format!("A count {burst}of {for_99} leaves 99% of callers alone, {for_999} leaves 99.9%, and {for_all} all."));
 
     let json = json!({
-        "quota": quota.to_string(), "callers": sorted.len(), "median": median, "p99": p99, "maximum": maximum,
+        "quota": quota.to_string(), "callers": sorted.len(), "median": median, "p99": p99, "p99_9": p999,
+        "maximum": maximum,
         "count_for_99": for_99, "count_for_99_9": for_999, "count_for_all": for_all,
     });
     Some((lines, json))

@@ -50,21 +50,25 @@ impl<'a> Line<'a> {
     /// `[host] address identity user [time] "request" status bytes ["referer" "agent"] extras`.
     /// An extra is named by what stands before its `=`, or else by its number.
     fn read_common(&mut self, text: &str) -> Option<()> {
-        let (before, after) = text.split_once("] \"")?;
-        let (start, time) = before.rsplit_once(" [")?;
-        let (first, rest) = start.split_once(' ').unwrap_or((start, ""));
-        let (address, rest) = match rest.split_once(' ') {
-            Some((second, rest)) if !first.ends_with(',') && second.parse::<IpAddr>().is_ok() => {
-                self.put("host", first);
-                (second, rest)
-            }
-            _ => (first.trim_end_matches(','), rest),
-        };
+        let ends_time = |at: &usize| text[*at..].starts_with("] \"");
+        let (before, after) =
+            text.split_at(text.match_indices(']').map(|(at, _)| at).find(ends_time)?);
+        let (start, time) = before.rsplit_once(['['])?;
+        let (mut address, mut rest) = start.trim_end().split_once([' '])?;
+        while address.ends_with(',') {
+            (address, rest) = rest.split_once([' '])?;
+        }
+        if let Some((second, after)) =
+            rest.split_once([' ']).filter(|(it, _)| *it != "-" && it.parse::<IpAddr>().is_ok())
+        {
+            self.put("host", address);
+            (address, rest) = (second, after);
+        }
         self.put("remote_addr", address);
-        self.put("remote_user", rest.split_once(' ').map_or("", |(_identity, user)| user));
+        self.put("remote_user", rest.split_once([' ']).map_or("", |(_identity, user)| user));
         self.put("time_local", time);
 
-        let (request, mut rest) = until_quote(after)?;
+        let (request, mut rest) = until_quote(&after[3..])?;
         self.put("request", request);
         self.put("status", next_word(&mut rest)?);
         self.put("body_bytes_sent", next_word(&mut rest)?);
@@ -88,35 +92,37 @@ impl<'a> Line<'a> {
                 break;
             };
             self.put(itoa::Buffer::new().format::<u32>(number), value);
-            name.into_iter().for_each(|name| self.put(name, value));
+            if let Some(name) = name {
+                self.name.clear();
+                push_plain(&mut self.name, name);
+                self.take(value);
+            }
         }
         Some(())
     }
 
+    /// `name` is plain already.
     fn put(&mut self, name: &str, value: &str) {
-        self.name.clear();
-        push_plain(&mut self.name, name);
-        self.take(value);
-    }
-
-    fn take(&mut self, value: impl fmt::Display) {
-        for &(field, rank) in self.fields.filled_by(&self.name) {
+        // Every line has a place for a user, and Caddy writes `REDACTED` for a credential.
+        let is_absent = matches!(value, "" | "-" | "REDACTED");
+        let is_never_filled =
+            value == "REDACTED" || (is_absent && matches!(name, "remote_user" | "user_id"));
+        for &(field, rank) in self.fields.filled_by(name) {
+            self.seen[field] |= !is_never_filled;
             let (known_rank, text) = &mut self.values[field];
-            if !text.is_empty() && *known_rank <= rank {
-                continue;
-            }
-            let start = text.len();
-            // Writing to a string cannot fail.
-            let _ = fmt::write(text, format_args!("{value}"));
-            // Caddy writes this in place of a credential.
-            self.seen[field] |= &text[start..] != "REDACTED";
-            if matches!(&text[start..], "" | "-" | "REDACTED") {
-                text.truncate(start);
-            } else {
-                text.drain(..start);
+            if !is_absent && (text.is_empty() || rank < *known_rank) {
+                text.clear();
+                text.push_str(value);
                 *known_rank = rank;
             }
         }
+    }
+
+    /// Puts a value under the name that is being read.
+    fn take(&mut self, value: &str) {
+        let name = std::mem::take(&mut self.name);
+        self.put(&name, value);
+        self.name = name;
     }
 }
 
@@ -126,7 +132,7 @@ fn next_word<'a>(rest: &mut &'a str) -> Option<&'a str> {
     let word;
     (word, *rest) = match text.strip_prefix('"') {
         Some(quoted) => until_quote(quoted)?,
-        None => text.split_at(text.find(' ').unwrap_or(text.len())),
+        None => text.split_at(text.find([' ']).unwrap_or(text.len())),
     };
     Some(word)
 }
@@ -153,10 +159,12 @@ impl<'de> DeserializeSeed<'de> for Json<'_, '_> {
     }
 }
 
-macro_rules! take_values {
+macro_rules! take_as_text {
     ($($visit:ident: $type:ty),*) => {$(
         fn $visit<E>(self, value: $type) -> Result<(), E> {
-            self.0.take(value);
+            if !self.0.fields.filled_by(&self.0.name).is_empty() {
+                self.0.take(&value.to_string());
+            }
             Ok(())
         }
     )*};
@@ -169,7 +177,12 @@ impl<'de> Visitor<'de> for Json<'_, '_> {
         f.write_str("any value")
     }
 
-    take_values!(visit_str: &str, visit_u64: u64, visit_i64: i64, visit_f64: f64, visit_bool: bool);
+    fn visit_str<E>(self, value: &str) -> Result<(), E> {
+        self.0.take(value);
+        Ok(())
+    }
+
+    take_as_text!(visit_u64: u64, visit_i64: i64, visit_f64: f64, visit_bool: bool);
 
     fn visit_unit<E>(self) -> Result<(), E> {
         self.0.take("");

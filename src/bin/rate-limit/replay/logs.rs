@@ -210,7 +210,9 @@ impl<'a> Log<'a> {
             let is_cut = length > MAX_LINE + 1 && !self.line.ends_with(b"\n");
             ensure!(!is_cut, "{}: a line has at most 1 MiB. {EXPECTED}", place());
 
-            let text = String::from_utf8_lossy(&self.line);
+            // The check alone is much faster than the conversion.
+            let text = str::from_utf8(&self.line)
+                .map_or_else(|_| String::from_utf8_lossy(&self.line), Into::into);
             let text = text.trim_start_matches('\u{feff}').trim();
             match self.reader.read(text) {
                 Ok(entry) => return Ok(Some(entry)),

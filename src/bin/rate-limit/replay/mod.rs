@@ -1,6 +1,6 @@
 //! The `replay` subcommand. docs/replay.md shows its use.
 //!
-//! This thread reads the `logs` and measures the `demand`. Another runs the `engine`.
+//! One thread reads the `logs`, one matches requests and counts their `demand`, and one runs the `engine`.
 
 mod demand;
 mod engine;
@@ -10,35 +10,34 @@ mod findings;
 mod line;
 mod logs;
 mod options;
+mod peaks;
+mod requests;
 mod rules;
 
 use std::{
-    sync::mpsc::{self, SyncSender},
+    sync::mpsc::{self, Receiver, SyncSender},
     thread,
-    time::{Duration, UNIX_EPOCH},
 };
 
-use anyhow::{Result, anyhow, ensure};
-use http::{HeaderName, HeaderValue, Request, header::AUTHORIZATION};
+use anyhow::{Result, anyhow, bail, ensure};
+use http::Request;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 pub(crate) use self::options::Options;
 use self::{
-    demand::Demand,
-    engine::Logged,
-    entry::Entry,
-    fields::{Field, Fields},
-    findings::Findings,
-    logs::Logs,
-    rules::{Rules, carrier},
+    demand::Demand, engine::Batch, entry::Entry, fields::Fields, findings::Findings, logs::Logs,
+    requests::Requests, rules::Rules,
 };
 use crate::report::Report;
 
-const BATCH: usize = 256;
+const BATCH: usize = 1_024;
 
 pub(crate) fn replay(options: &Options) -> Result<Report> {
     let (mut fields, times) = (Fields::new(options.field.clone()), options.times());
     let mut rules = Rules::read(options, &mut fields)?;
+    if options.is_logged_at_end() {
+        fields.want("duration");
+    }
     for (what, _) in &options.field {
         ensure!(
             fields.find(what).is_some(),
@@ -55,14 +54,22 @@ pub(crate) fn replay(options: &Options) -> Result<Report> {
         rules.load(|what| is_in_sample(what) || fields.given_name(what).is_some(), &mut notes)?;
     if fields.find("duration").is_some_and(|field| logs.all_have(field)) {
         notes.extend(options.assumptions(logs.all_have(fields::START)));
+    } else if options.is_logged_at_end() {
+        bail!("--logged-at end needs durations, and a log has none; add --field duration=NAME");
     }
 
-    let mut demand = Demand::new(file.clone(), &rules.each)?;
-    let (sender, receiver) = mpsc::sync_channel(16);
-    let engine = thread::spawn(move || engine::run(&file, receiver));
-    let fed = feed(&mut logs, &fields, &mut demand, sender);
-    let denials = engine.join().map_err(|_| anyhow!("the replay failed"))??;
-    fed?;
+    let mut demand = Demand::new(file, &rules.each, times.zone.as_ref())?;
+    let requests = Requests::new(&fields, rules.proxy_header.as_deref())?;
+    let ((to_matcher, entries), (to_engine, batches)) =
+        (mpsc::sync_channel(16), mpsc::sync_channel(16));
+    let denials = thread::scope(|scope| {
+        let matcher = scope.spawn(|| match_all(entries, &requests, &mut demand, to_engine));
+        let engine = scope.spawn(|| engine::run(batches, rules.each.len()));
+        let read = read_all(&mut logs, to_matcher);
+        // A thread that fails makes those before it fail too, so its error is the cause.
+        let denials = engine.join().map_err(|_| anyhow!("the limiter failed"))??;
+        matcher.join().map_err(|_| anyhow!("the matcher failed"))?.and(read).map(|()| denials)
+    })?;
 
     for (what, name) in &options.field {
         ensure!(
@@ -75,53 +82,34 @@ pub(crate) fn replay(options: &Options) -> Result<Report> {
         .report(options))
 }
 
-fn feed(
-    logs: &mut Logs<'_>,
-    fields: &Fields,
-    demand: &mut Demand<'_>,
-    engine: SyncSender<Vec<Request<Logged>>>,
-) -> Result<()> {
-    let carriers = (0..fields.wanted().len()).map(|field| carrier(fields, field));
-    let (carriers, duration) = (carriers.collect::<Result<Vec<_>>>()?, fields.find("duration"));
-    let mut batch = Vec::with_capacity(BATCH);
-    while let Some(entry) = logs.next()? {
-        let (head, logged) = request_of(&entry, &carriers, duration)?.into_parts();
-        demand.add(&head, &entry)?;
-        batch.push(Request::from_parts(head, logged));
-        if batch.len() == BATCH {
-            engine.send(std::mem::replace(&mut batch, Vec::with_capacity(BATCH)))?;
+fn read_all(logs: &mut Logs<'_>, matcher: SyncSender<Vec<Entry>>) -> Result<()> {
+    loop {
+        let entries = std::iter::from_fn(|| logs.next().transpose())
+            .take(BATCH)
+            .collect::<Result<Vec<_>>>()?;
+        if entries.is_empty() {
+            return Ok(());
         }
+        matcher.send(entries)?;
     }
-    Ok(engine.send(batch)?)
 }
 
-fn request_of(
-    entry: &Entry,
-    carriers: &[HeaderName],
-    duration: Option<Field>,
-) -> Result<Request<Logged>> {
-    let mut request = Request::new(Logged {
-        time: UNIX_EPOCH + Duration::from_micros(entry.time),
-        status: entry.status,
-        duration: Duration::from_millis(entry.duration_ms.into()),
-    });
-    let (method, url, peer, values) = entry.parts();
-    (*request.method_mut(), *request.uri_mut()) = (method, url);
-    if let Some(peer) = peer {
-        request.extensions_mut().insert(peer);
+fn match_all(
+    entries: Receiver<Vec<Entry>>,
+    requests: &Requests,
+    demand: &mut Demand<'_>,
+    engine: SyncSender<Batch>,
+) -> Result<()> {
+    let mut head = Request::new(()).into_parts().0;
+    for entries in entries {
+        let mut batch = Batch::default();
+        for entry in &entries {
+            requests.fill(&mut head, entry)?;
+            demand.add(&head, entry, &mut batch)?;
+        }
+        engine.send(batch)?;
     }
-    for (field, value) in values {
-        let value = match &carriers[field] {
-            _ if Some(field) == duration => entry.duration_ms.into(),
-            // A log may have the token alone, or a name that stands for it.
-            name if name == AUTHORIZATION && !value.contains(' ') => {
-                HeaderValue::try_from(format!("Bearer {value}"))?
-            }
-            _ => HeaderValue::try_from(value)?,
-        };
-        request.headers_mut().try_insert(carriers[field].clone(), value)?;
-    }
-    Ok(request)
+    Ok(())
 }
 
 /// It is drawn only on a terminal. A pipe has no length, so it then shows the bytes alone.

@@ -24,10 +24,10 @@ pub(crate) struct Options {
     /// The zone of times that name none, such as Europe/Berlin
     #[arg(long, value_name = "ZONE", value_parser = zone)]
     time_zone: Option<TimeZone>,
-    /// The unit of a duration: s, ms or us
-    #[arg(long, value_name = "UNIT", value_parser = unit)]
-    duration_unit: Option<Duration>,
-    /// Which moment of a request the logged time is
+    /// The unit of a duration
+    #[arg(long, value_name = "UNIT", ignore_case = true)]
+    duration_unit: Option<Unit>,
+    /// Which moment of a request the logged time is; from its end, its duration is taken off
     #[arg(long, ignore_case = true)]
     logged_at: Option<Moment>,
     /// How many of the most denied callers to list
@@ -36,6 +36,14 @@ pub(crate) struct Options {
     /// Fail if more than this share of requests would be turned away, such as 0.5%
     #[arg(long, value_name = "PERCENT", value_parser = percent)]
     pub(super) fail_above: Option<f64>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Unit {
+    S = 1_000_000_000,
+    Ms = 1_000_000,
+    Us = 1_000,
+    Ns = 1,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -50,9 +58,13 @@ impl Options {
     pub(super) fn times(&self) -> Times {
         Times {
             zone: self.time_zone.clone(),
-            duration_unit: self.duration_unit,
+            duration_unit: self.duration_unit.map(|unit| Duration::from_nanos(unit as u64)),
             is_logged_at_start: self.logged_at == Some(Moment::Start),
         }
+    }
+
+    pub(super) fn is_logged_at_end(&self) -> bool {
+        self.logged_at == Some(Moment::End)
     }
 
     /// What is taken for granted of durations, where no flag says.
@@ -83,11 +95,6 @@ fn zone(name: &str) -> Result<TimeZone, &'static str> {
     TimeZoneDatabase::bundled()
         .get(name.trim())
         .map_err(|_| "write an IANA name such as Europe/Berlin or UTC")
-}
-
-fn unit(text: &str) -> Result<Duration, &'static str> {
-    humantime::parse_duration(&format!("1{}", text.trim().to_lowercase()))
-        .map_err(|_| "write s, ms or us")
 }
 
 /// A bare 0.5 could be a half or half a percent, so only 0 needs no sign.

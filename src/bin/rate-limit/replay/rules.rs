@@ -1,14 +1,15 @@
 //! Works out what each rule needs from a log, and loads the rules that can be replayed.
 //!
-//! Whatever the application would supply reaches the layer in a header, which [`carrier`] names.
+//! Whatever the application would supply reaches the matcher in a header, which [`carrier`] names.
 
 use std::{
     path::Path,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use http::{HeaderName, StatusCode, request::Parts};
+use jiff::tz::TimeZone;
 use toml::{Table, Value};
 use tower_redis_rate_limit::{
     Algorithm, Quota, key,
@@ -25,8 +26,8 @@ pub(super) struct Rules {
     file: Table,
     pub(super) each: Vec<RuleFacts>,
     application: RuleFileBuilder,
-    /// The header of a `[proxy]` that has trusted ranges.
-    proxy_header: Option<String>,
+    /// The field with the header that `[proxy]` names.
+    pub(super) proxy_header: Option<String>,
 }
 
 /// What a replay has to know of one `[[rule]]`.
@@ -34,6 +35,8 @@ pub(super) struct RuleFacts {
     pub(super) name: String,
     /// The fields that it needs and, once the logs are open, those that they lack.
     pub(super) lacks: Vec<String>,
+    /// What a log cannot show of it.
+    pub(super) caveats: Vec<&'static str>,
     pub(super) has_lockout: bool,
     pub(super) anchor: Option<HeaderName>,
     /// The header that has a request's real cost.
@@ -52,11 +55,6 @@ pub(super) fn carrier(fields: &Fields, field: Field) -> Result<HeaderName> {
     name.parse().with_context(|| format!("{name:?} is not a header's name"))
 }
 
-pub(super) fn anchor_of(request: &Parts, carrier: &HeaderName) -> Option<SystemTime> {
-    let micros = parse_time(text_of(request, carrier)?, Some(&jiff::tz::TimeZone::UTC)).ok()?;
-    Some(UNIX_EPOCH + Duration::from_micros(micros))
-}
-
 impl Rules {
     /// Adds what the rules need to `fields`.
     pub(super) fn read(options: &Options, fields: &mut Fields) -> Result<Self> {
@@ -67,12 +65,12 @@ impl Rules {
 
         let mut needs = Needs {
             fields,
-            application: RuleFile::builder(),
+            application: RuleFile::builder().anchor(|_| None),
             own_keys: &options.file.keys,
             of_rule: Vec::new(),
         };
         let (mut each, mut plans) = (Vec::new(), options.file.plans.clone());
-        for rule in rules_of(&mut file).iter_mut().filter_map(Value::as_table_mut) {
+        for rule in rules_of(&mut file).iter().filter_map(Value::as_table) {
             let of_rule =
                 rule.get("quota").and_then(Value::as_table).into_iter().flat_map(Table::keys);
             plans.extend(of_rule.cloned());
@@ -92,9 +90,9 @@ impl Rules {
         let application = needs.application.plans(plans, plan_of);
         application.clone().watch(path)?;
 
-        let proxy = file.get("proxy").filter(|proxy| proxy.get("trusted").is_some());
-        let proxy_header =
-            proxy.and_then(|proxy| Some(format!("header:{}", words(proxy.get("header")).pop()?)));
+        let proxy_header = file
+            .get("proxy")
+            .and_then(|proxy| Some(format!("header:{}", words(proxy.get("header")).pop()?)));
         proxy_header.iter().for_each(|header| _ = fields.want(header));
         Ok(Self { file, each, application, proxy_header })
     }
@@ -106,7 +104,7 @@ impl Rules {
         notes: &mut Vec<String>,
     ) -> Result<RuleFile> {
         if !self.proxy_header.as_deref().is_some_and(&has) && self.file.remove("proxy").is_some() {
-            let flag = self.proxy_header.as_deref().unwrap_or("address");
+            let flag = self.proxy_header.take().unwrap_or_default();
             notes.push(format!("The logged address is taken for the client's, and [proxy] is ignored. If it is a proxy's, give the client's with --field {flag}=NAME."));
         }
         let has_address = has("address");
@@ -121,17 +119,33 @@ impl Rules {
         }
 
         self.each.iter_mut().for_each(|rule| rule.lacks.retain(|what| !has(what)));
-        for (rule, facts) in rules_of(&mut self.file).iter_mut().zip(&self.each) {
-            if !facts.lacks.is_empty() {
-                let name = facts.name.as_str();
-                *rule = toml::toml! { name = name key = "global" quota = "unlimited" path = "/" when = { addresses = "0.0.0.0" } }.into();
-            }
+        for (rule, facts) in rules_of(&mut self.file)
+            .iter_mut()
+            .zip(&self.each)
+            .filter(|(_, it)| !it.lacks.is_empty())
+        {
+            // No request has this cookie, since its name has a semicolon.
+            let name = facts.name.as_str();
+            *rule = toml::toml! { name = name key = "global" quota = "unlimited" path = "/" when = { "cookie:;" = "" } }.into();
         }
         Ok(self.application.clone().parse(&self.file.to_string())?)
     }
 }
 
 impl RuleFacts {
+    pub(super) fn anchor_of(
+        &self,
+        request: &Parts,
+        zone: Option<&TimeZone>,
+    ) -> Result<Option<SystemTime>> {
+        let Some(text) = self.anchor.as_ref().and_then(|header| text_of(request, header)) else {
+            return Ok(None);
+        };
+        let micros =
+            parse_time(text, zone).map_err(|cause| anyhow!("the anchor {text:?}: {cause}"))?;
+        Ok(Some(UNIX_EPOCH + Duration::from_micros(micros)))
+    }
+
     /// What stays charged of a request's `cost`, once it has been answered.
     pub(super) fn final_cost(&self, cost: u64, request: &Parts, status: StatusCode) -> u64 {
         let is_in = |list: &[String]| {
@@ -156,8 +170,7 @@ struct Needs<'a> {
 }
 
 impl Needs<'_> {
-    /// Also makes the rule take its real cost from a header.
-    fn of(&mut self, rule: &mut Table, has_plan: bool) -> Result<RuleFacts> {
+    fn of(&mut self, rule: &Table, has_plan: bool) -> Result<RuleFacts> {
         let conditions =
             rule.get("when").and_then(Value::as_table).into_iter().flat_map(Table::keys);
         for subject in conditions.map(|subject| subject.trim().to_lowercase()) {
@@ -175,9 +188,6 @@ impl Needs<'_> {
         }
         let is_anchored = rule.get("anchor").and_then(Value::as_bool) == Some(true);
         let anchor = is_anchored.then(|| self.need("anchor")).transpose()?;
-        if let Some(header) = anchor.clone() {
-            self.register(|it| it.anchor(move |request| anchor_of(request, &header)));
-        }
 
         let (refunded, counted) = (words(rule.get("refund")), words(rule.get("count")));
         let takes_slots = |quota: &String| {
@@ -198,14 +208,30 @@ impl Needs<'_> {
                 None => self.need(if source == "milliseconds" { "duration" } else { "bytes" }),
             });
         let real_cost = real_cost.transpose()?;
-        rule.extend(
-            real_cost.iter().map(|header| ("settle".to_owned(), format!("header:{header}").into())),
-        );
+
+        let (keys, paths) = (words(rule.get("key")).join("+"), words(rule.get("path")));
+        let is_open_ended = paths.is_empty() || paths.iter().any(|path| path.contains('*'));
+        let needs_routes = |word: &str| {
+            (word == "route" || word.starts_with("param:"))
+                && !self.own_keys.iter().any(|own| own == word)
+        };
+        let caveats = [
+            (
+                is_open_ended && keys.split('+').any(|word| needs_routes(word.trim())),
+                "The log has no routes of axum's, so only the rule's own paths give a route or a parameter. For a logged route, add --keys route --field route=NAME.",
+            ),
+            (
+                rule.contains_key("grpc") && refunded.len() + counted.len() > 0,
+                "Only HTTP statuses are read, so gRPC calls that failed are taken for successes.",
+            ),
+        ];
+        let caveats =
+            caveats.into_iter().filter_map(|(applies, text)| applies.then_some(text)).collect();
 
         let name = rule.get("name").and_then(Value::as_str).unwrap_or_default().trim().to_owned();
         let (lacks, has_lockout) =
             (std::mem::take(&mut self.of_rule), rule.contains_key("lockout"));
-        Ok(RuleFacts { name, lacks, has_lockout, anchor, real_cost, refunded, counted })
+        Ok(RuleFacts { name, lacks, caveats, has_lockout, anchor, real_cost, refunded, counted })
     }
 
     fn need_key(&mut self, word: &str) -> Result<()> {

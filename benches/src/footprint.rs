@@ -1,4 +1,4 @@
-//! What the limiter costs: Redis's memory, this process's memory, and a Cluster's CPU.
+//! What the limiter costs: Redis's memory, and this process's.
 
 use std::{net::Ipv4Addr, process::Command, time::Duration};
 
@@ -75,20 +75,50 @@ pub fn process_memory(redis: &Redis) -> Result<()> {
         redis.set_frozen(false)?;
         ensure!(status?.success());
     }
+
+    println!("\n### Peak memory over idle, with 100,000 meters open\n\n| After | MiB |\n|---|--:|");
+    redis.clear()?;
+    ensure!(
+        Command::new(std::env::current_exe()?).args(["meters", &redis.url()]).status()?.success()
+    );
     Ok(())
 }
 
-/// The measured process of [`process_memory`].
+fn mebibytes(label: &str) -> Result<f64> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let line = status.lines().find_map(|line| line.strip_prefix(label)).context("no such line")?;
+    Ok(line.trim_end_matches("kB").trim().parse::<f64>()? / 1024.0)
+}
+
+/// A measured process of [`process_memory`], which sees many keys.
 pub async fn grow(state: &str, url: &str) -> Result<()> {
-    let mebibytes = |label: &str| -> Result<f64> {
-        let status = std::fs::read_to_string("/proc/self/status")?;
-        let line =
-            status.lines().find_map(|line| line.strip_prefix(label)).context("no such line")?;
-        Ok(line.trim_end_matches("kB").trim().parse::<f64>()? / 1024.0)
-    };
     let (limiter, idle) = (RateLimiter::connect_lazy(url)?, mebibytes("VmRSS:")?);
     let source = if state == "up" { Source::Store } else { Source::OutageLocal };
     sweep(&limiter, &Quota::per_second(1).into(), 10_000_000, 2, address, source).await?;
     println!("| {state} | {:.1} |", mebibytes("VmHWM:")? - idle);
+    Ok(())
+}
+
+/// A measured process of [`process_memory`], in which each caller has a meter that counts every second.
+pub async fn keep_metering(url: &str) -> Result<()> {
+    const SECONDS: u64 = 60;
+    let (limiter, idle) = (RateLimiter::connect(url).await?, mebibytes("VmRSS:")?);
+    let rule = Rule::new("tokens", "1000/day sliding-window".parse()?);
+    let mut meters = Vec::new();
+    for caller in 0..100_000 {
+        meters.push(limiter.meter(&limiter.check(&rule, address(caller)).await?, "tokens")?);
+    }
+    for second in 1..=SECONDS {
+        meters.iter().for_each(|meter| meter.add(1));
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        if second % 20 == 0 {
+            println!("| {second} s | {:.1} |", mebibytes("VmHWM:")? - idle);
+        }
+    }
+    limiter.flush(Duration::from_secs(60)).await?;
+    for caller in [0, 99_999] {
+        let left = limiter.peek(&rule, address(caller)).await?.outcomes()[0].remaining();
+        ensure!(left == 1_000 - SECONDS, "{left} are left");
+    }
     Ok(())
 }

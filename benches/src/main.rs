@@ -74,6 +74,7 @@ async fn dispatch(arguments: &[&str]) -> Result<()> {
             named(name)?.with(url, Work::One(QUOTA), Serve(port.parse()?)).await
         }
         ["grow", state, url] => footprint::grow(state, url).await,
+        ["meters", url] => footprint::keep_metering(url).await,
         ref parts => run(parts).await,
     }
 }

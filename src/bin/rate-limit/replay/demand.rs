@@ -41,8 +41,8 @@ pub(super) struct RuleDemand<'a> {
     pub(super) facts: &'a RuleFacts,
     pub(super) requests: u64,
     pub(super) without_key: u64,
-    /// The number of each caller, by the hash of its key.
-    pub(super) callers: HashMap<u64, u32>,
+    /// The number of each caller, by the hash of its key. As bytes, the hash needs no padding.
+    pub(super) callers: HashMap<[u8; 8], u32>,
     /// One for each of the rule's plans that has a limit.
     pub(super) plans: Vec<Peaks>,
 }
@@ -108,7 +108,8 @@ impl<'a> Demand<'a> {
             demand.without_key += u64::from(key.is_err() && rule.is_some());
             let Ok(key) = key else { continue };
             let next = demand.callers.len() as u32;
-            let caller = *demand.callers.entry(self.hasher.hash_one(&key)).or_insert(next);
+            let hash = self.hasher.hash_one(&key).to_ne_bytes();
+            let caller = *demand.callers.entry(hash).or_insert(next);
             self.callers += usize::from(caller == next);
             ensure!(
                 self.callers <= MAX_CALLERS,

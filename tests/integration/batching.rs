@@ -61,6 +61,24 @@ async fn checks_made_together_share_a_call_and_equal_ones_a_command() {
 }
 
 #[tokio::test]
+async fn backlog_leaves_in_calls_that_overlap() {
+    let redis = Redis::start();
+    let proxy = Proxy::to(redis.port).await;
+    let (limiter, rule) = (on(&clock()).connect(proxy.url()).await.unwrap(), rule("1000/hour"));
+    assert!(limiter.check(&rule, "first").await.unwrap().is_allowed());
+    redis.reset_calls();
+
+    proxy.set(Mode::HoldReplies);
+    let checks = join_all((0..1_000).map(|caller| limiter.check(&rule, caller)));
+    let release = async {
+        eventually("a second call before any reply", async || redis.calls("evalsha") >= 2).await;
+        proxy.set(Mode::Pass);
+    };
+    let (decisions, ()) = tokio::join!(checks, release);
+    assert!(decisions.into_iter().all(|decision| decision.unwrap().source() == Source::Store));
+}
+
+#[tokio::test]
 async fn several_rules_take_one_round_trip() {
     let redis = Redis::start();
     let limiter = on(&clock()).connect(redis.url()).await.unwrap();

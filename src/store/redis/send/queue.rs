@@ -225,7 +225,9 @@ impl Queue {
             return !self.jobs.is_empty();
         }
         if self.is_backed_up() {
-            return self.flow.room() >= self.flow.room_for_a_call().min(BATCH_WEIGHT);
+            // To wait for more room than a full batch can use would leave one call in flight at a time.
+            let full_batch = (self.weight * BATCH_JOBS / self.jobs.len()).min(BATCH_WEIGHT);
+            return self.flow.room() >= self.flow.room_for_a_call().min(full_batch);
         }
         let is_full = self.jobs.len() >= BATCH_JOBS || self.weight >= BATCH_WEIGHT;
         is_full || self.now.saturating_sub(self.left_at) >= self.gathering_time()

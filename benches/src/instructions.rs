@@ -38,7 +38,6 @@ struct Traffic {
     /// The decisions of the two runs. Only their difference counts, so start-up cancels.
     short_run: usize,
     long_run: usize,
-    timeout: Option<Duration>,
     /// Before each request.
     pause: Option<Duration>,
 }
@@ -50,7 +49,6 @@ const LONE: Traffic = Traffic {
     keys: Some(1),
     short_run: 1_000,
     long_run: 3_000,
-    timeout: None,
     // This crate tests a connection that has been quiet for 0.5 ms. Under callgrind a check
     // takes about that long, so without a pause a varying share of checks would pay for a test.
     pause: Some(Duration::from_micros(500)),
@@ -71,8 +69,6 @@ const TRAFFIC: [Traffic; 3] = [
         keys: Some(100_000),
         short_run: 10 * 256,
         long_run: 30 * 256,
-        // Under callgrind, 256 checks can take longer than the default timeout.
-        timeout: Some(Duration::from_secs(60)),
         pause: None,
     },
 ];
@@ -198,7 +194,8 @@ impl User for Run {
     type Output = ();
 
     fn timeout(&self) -> Option<Duration> {
-        self.traffic.timeout
+        // Under callgrind, loading a script or running 256 checks can take longer than the default.
+        Some(Duration::from_secs(60))
     }
 
     async fn run(self, service: impl Limited) -> Result<()> {

@@ -178,6 +178,23 @@ async fn distant_redis_decides_whether_it_is_so_from_the_start_or_suddenly() {
 }
 
 #[tokio::test]
+async fn large_debts_do_not_keep_the_breaker_from_closing() {
+    let (mut redis, debts) = (Redis::start(), rule("9/hour"));
+    let connect = |_| builder(OutagePolicy::local()).connect_lazy(redis.url()).unwrap();
+    let fleet: Vec<_> = (0..8).map(connect).collect();
+    redis.kill();
+    for limiter in &fleet {
+        for caller in 0..30_000 {
+            assert!(limiter.check(&debts, caller).await.unwrap().is_allowed());
+        }
+    }
+    redis.revive();
+    for limiter in &fleet {
+        recovered(limiter, "alice").await;
+    }
+}
+
+#[tokio::test]
 async fn breaker_closes_only_onto_a_connection_that_is_ready_for_checks() {
     logs();
     let (server, rule) = (SlowRedis::start().await, rule("9/hour"));

@@ -19,7 +19,10 @@ use std::{
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use tokio::time::{sleep, timeout};
+use tokio::{
+    task::coop::consume_budget,
+    time::{sleep, timeout},
+};
 
 use self::{
     account::Account,
@@ -36,6 +39,10 @@ use crate::{
 
 const ROUND_PAUSE: Duration = Duration::from_millis(100);
 const FLUSH_PAUSE: Duration = Duration::from_millis(10);
+/// A round looks at every adjustment, even if none can go. The pause after such a round grows with
+/// their number, so that it takes a small part of a core.
+const PAUSE_PER_ADJUSTMENT: Duration = Duration::from_micros(10);
+const MAX_PAUSE: Duration = Duration::from_millis(500);
 /// How many accounts are sent at once, at first and at most.
 const MIN_ACCOUNTS: usize = 4;
 const MAX_ACCOUNTS: usize = 1_024;
@@ -229,7 +236,7 @@ impl Ledger {
         let flushing = async {
             while self.book.holds_any_up_to(last_id) {
                 if !self.run_round().await && self.book.holds_any_up_to(last_id) {
-                    sleep(FLUSH_PAUSE).await;
+                    sleep(self.pause_after_idle_round(FLUSH_PAUSE)).await;
                 }
             }
         };
@@ -267,14 +274,23 @@ impl Ledger {
         let (mut owing, mut size, mut has_progressed) = (self.book.owing(), MIN_ACCOUNTS, false);
         loop {
             let (started, mut target) = (Instant::now(), Duration::ZERO);
-            let send = |hash| {
+            let mut send = |hash| {
                 let check = self.tidy(hash, started).filter(|check| !self.is_put_off(check))?;
                 if let Condition::Up { spare_round_trip } = self.condition(&check) {
                     target = target.max(spare_round_trip);
                 }
                 self.send_if_up(&check)
             };
-            let replies: Vec<Reply> = owing.by_ref().filter_map(send).take(size).collect();
+            let mut replies = Vec::new();
+            while replies.len() < size
+                && let Some(hash) = owing.next()
+            {
+                match send(hash) {
+                    Some(reply) => replies.push(reply),
+                    // The probe that would end an outage runs on this thread too.
+                    None => consume_budget().await,
+                }
+            }
             if replies.is_empty() {
                 return has_progressed;
             }
@@ -282,6 +298,10 @@ impl Ledger {
             size = (fitting(size, started.elapsed(), target) + 1).clamp(MIN_ACCOUNTS, MAX_ACCOUNTS);
             telemetry::report_unsent();
         }
+    }
+
+    fn pause_after_idle_round(&self, least: Duration) -> Duration {
+        PAUSE_PER_ADJUSTMENT.saturating_mul(self.book.unsent() as u32).clamp(least, MAX_PAUSE)
     }
 
     /// Removes what need not or cannot be sent any more, and gives the check of what is to go next.
@@ -335,13 +355,14 @@ impl Ledger {
 }
 
 async fn send_until_confirmed(ledger: Weak<Ledger>) {
-    let mut has_progressed = false;
+    let mut pause = Some(ROUND_PAUSE);
     loop {
-        if !has_progressed {
-            sleep(ROUND_PAUSE).await;
+        if let Some(pause) = pause {
+            sleep(pause).await;
         }
         let Some(ledger) = ledger.upgrade() else { return };
-        has_progressed = ledger.run_round().await;
+        let has_progressed = ledger.run_round().await;
+        pause = (!has_progressed).then(|| ledger.pause_after_idle_round(ROUND_PAUSE));
         telemetry::report_unsent();
         if ledger.book.unsent() == 0 {
             ledger.has_task.store(false, Ordering::SeqCst);

@@ -37,6 +37,8 @@ pub(crate) struct Flow {
     slow_at_ease: Option<(Duration, Duration)>,
     /// After `quiet` has been raised: its old value, and for how long it can still be put back.
     on_trial: Option<(Duration, Duration)>,
+    /// What the reply took that started the trial.
+    sudden: Duration,
 }
 
 /// A call in flight. It must end in [`Flow::finish`].
@@ -70,6 +72,7 @@ impl Flow {
             late_at_min,
             slow_at_ease: None,
             on_trial: None,
+            sudden: Duration::ZERO,
         }
     }
 
@@ -157,8 +160,10 @@ impl Flow {
         let (quiet, target) = (self.quiet.unwrap_or_default(), self.target());
         // The small step up lets instances that share a server end up with equal parts of it.
         let mut step = if round_trip <= target { MIN_LIMIT } else { 0 };
-        // Replies that all take as long as the first show that the sudden delay was distance.
-        if self.is_unsure() && self.is_calm() {
+        // Replies that all take as long as the first show that the sudden delay was distance. Those
+        // that waited in a queue come together, so the later a call left, the less it took.
+        let is_like_the_first = round_trip.abs_diff(self.sudden) < self.deadline / CALM_SHARE;
+        if self.is_unsure() && self.is_calm() && is_like_the_first {
             step = step.max(call.weight);
         }
         let steady = fitting(call.load, round_trip, target) + step;
@@ -221,7 +226,7 @@ impl Flow {
             self.quiet.filter(|_| is_sudden || self.late_at_min > 2 * self.deadline)
         {
             self.on_trial = is_sudden.then_some((quiet, 8 * self.deadline));
-            self.late_at_min = Duration::ZERO;
+            (self.sudden, self.late_at_min) = (round_trip, Duration::ZERO);
             // At this distance, the target is three quarters of the deadline.
             self.quiet = Some(quiet.max(self.deadline * 2 / 3));
         }
@@ -337,6 +342,13 @@ mod tests {
         let moved = |replies| after(&[vec![(1, ms(1))], vec![(1, ms(40)); replies]].concat());
         assert_eq!(moved(40).quiet(), Some(ms(1)));
         assert!(moved(120).quiet() == Some(ms(40)) && moved(120).limit() > BURST);
+    }
+
+    #[test]
+    fn sudden_delay_makes_room_only_if_the_next_replies_take_as_long() {
+        let limit = |second| after(&[(1, ms(1)), (1, ms(150)), (64, ms(second))]).limit();
+        assert!(limit(150) >= BURST + 64);
+        assert!(limit(130) < BURST + 16, "{}", limit(130));
     }
 
     #[test]

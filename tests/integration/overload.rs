@@ -102,11 +102,11 @@ async fn flood_that_is_limited_locally_does_not_slow_redis_and_is_all_counted() 
 
 #[tokio::test]
 async fn debt_that_is_put_off_in_a_flood_still_holds_its_caller_back() {
-    let (server, rule) = (SlowRedis::start().await, rule("6/hour"));
+    let (server, rule) = (SlowRedis::start().await, rule("3/hour"));
     let fleet = fleet(&server, 1, OutagePolicy::local()).await;
     server.limit_to(CAPACITY);
-    // Each caller's checks are too far apart to be in flight together.
-    let decisions = offer(&fleet, &rule, 4 * CAPACITY, 1_000).await;
+    // Each caller's checks are a deadline apart, so no two are in flight together.
+    let decisions = offer(&fleet, &rule, 4 * CAPACITY, 2_000).await;
     assert_eq!((allowed(&decisions), counted(&server, &fleet).await), (6_000, 6_000));
 }
 

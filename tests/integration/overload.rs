@@ -124,7 +124,7 @@ async fn reply_after_the_deadline_is_reconciled_with_what_the_policy_decided() {
         for caller in 0..2 {
             let (limiter, other) = (fleet[0].clone(), other.clone());
             ahead.spawn(async move { limiter.check(other, caller).await.map(drop) });
-            tokio::time::sleep(ms(3)).await;
+            tokio::time::sleep(ms(100)).await;
         }
         let late = fleet[0].check(&once, "alice").await.unwrap();
         assert!(late.cause().unwrap().to_string().contains("Redis is answering"), "{late:?}");
@@ -227,7 +227,8 @@ async fn slot_that_redis_grants_after_the_deadline_is_freed_under_allow() {
     for caller in 0..2 {
         let limiter = limiter.clone();
         ahead.spawn(async move { limiter.check(rule("9/hour"), caller).await.map(drop) });
-        tokio::time::sleep(ms(3)).await;
+        // Calls that arrived together would be answered together, after a silence like an outage.
+        tokio::time::sleep(ms(100)).await;
     }
     assert_eq!(limiter.check(&slots, "alice").await.unwrap().source(), Source::OutageAllow);
     eventually("the release", async || server.redis.calls("zrem") > 0).await;

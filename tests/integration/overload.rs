@@ -67,6 +67,20 @@ async fn counted(server: &SlowRedis, fleet: &[RateLimiter]) -> usize {
     server.redis.try_run(&["EVAL", sum, "0"]).unwrap()
 }
 
+/// Puts two slow calls ahead of the next check. Their replies keep coming until just before its
+/// deadline, so its late reply is no outage.
+async fn make_next_reply_late(server: &SlowRedis, limiter: &RateLimiter) -> JoinSet<()> {
+    server.limit_to(2);
+    let (other, mut ahead) = (Rule::new("other", "9/hour".parse().unwrap()), JoinSet::new());
+    for caller in 0..2 {
+        let (limiter, other) = (limiter.clone(), other.clone());
+        ahead.spawn(async move { drop(limiter.check(other, caller).await) });
+        // Calls that arrived together would be answered together, after a silence like an outage.
+        tokio::time::sleep(ms(100)).await;
+    }
+    ahead
+}
+
 async fn flood(instances: usize, times: u32, policy: OutagePolicy) {
     let (server, rule) = (SlowRedis::start().await, rule("1000000/hour"));
     let fleet = fleet(&server, instances, policy).await;
@@ -117,15 +131,7 @@ async fn reply_after_the_deadline_is_reconciled_with_what_the_policy_decided() {
         let (server, once) = (SlowRedis::start().await, rule("1/hour"));
         let fleet = fleet(&server, 1, policy).await;
         passing(&builder(policy).connect(server.url()).await.unwrap(), &once, "alice", spent).await;
-        // Other replies keep coming until just before the deadline, so this is no outage.
-        server.limit_to(2);
-        let other = Rule::new("other", "9/hour".parse().unwrap());
-        let mut ahead = JoinSet::new();
-        for caller in 0..2 {
-            let (limiter, other) = (fleet[0].clone(), other.clone());
-            ahead.spawn(async move { limiter.check(other, caller).await.map(drop) });
-            tokio::time::sleep(ms(100)).await;
-        }
+        let _ahead = make_next_reply_late(&server, &fleet[0]).await;
         let late = fleet[0].check(&once, "alice").await.unwrap();
         assert!(late.cause().unwrap().to_string().contains("Redis is answering"), "{late:?}");
         eventually("the late reply", async || {
@@ -222,14 +228,7 @@ async fn breaker_closes_only_onto_a_connection_that_is_ready_for_checks() {
 async fn slot_that_redis_grants_after_the_deadline_is_freed_under_allow() {
     let (server, slots) = (SlowRedis::start().await, rule("1 concurrent"));
     let limiter = builder(OutagePolicy::allow()).connect(server.url()).await.unwrap();
-    server.limit_to(2);
-    let mut ahead = JoinSet::new();
-    for caller in 0..2 {
-        let limiter = limiter.clone();
-        ahead.spawn(async move { limiter.check(rule("9/hour"), caller).await.map(drop) });
-        // Calls that arrived together would be answered together, after a silence like an outage.
-        tokio::time::sleep(ms(100)).await;
-    }
+    let _ahead = make_next_reply_late(&server, &limiter).await;
     assert_eq!(limiter.check(&slots, "alice").await.unwrap().source(), Source::OutageAllow);
     eventually("the release", async || server.redis.calls("zrem") > 0).await;
     assert!(server.redis.keys().iter().all(|key| !key.contains("alice")));

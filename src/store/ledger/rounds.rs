@@ -1,0 +1,133 @@
+//! Goes round the outboxes, in the background or for a flush, until Redis has confirmed them.
+
+use std::{
+    sync::{Arc, Weak, atomic::Ordering},
+    time::{Duration, Instant},
+};
+
+use futures_util::future::join_all;
+use tokio::{
+    task::coop::consume_budget,
+    time::{sleep, timeout},
+};
+
+use super::{Condition, Ledger};
+use crate::{
+    model::{Check, Error, ErrorKind},
+    store::flow::fitting,
+    tasks, telemetry,
+};
+
+const ROUND_PAUSE: Duration = Duration::from_millis(100);
+const FLUSH_PAUSE: Duration = Duration::from_millis(10);
+/// A round looks at every adjustment, even if none can go. The pause after such a round grows with
+/// their number, so that it takes a small part of a core.
+const PAUSE_PER_ADJUSTMENT: Duration = Duration::from_micros(10);
+const MAX_PAUSE: Duration = Duration::from_millis(500);
+/// How many accounts are sent at once, at first and at most.
+const MIN_ACCOUNTS: usize = 4;
+const MAX_ACCOUNTS: usize = 1_024;
+
+impl Ledger {
+    /// Waits until Redis has confirmed every adjustment that has been made so far.
+    pub(crate) async fn flush(self: &Arc<Self>, max_wait: Duration) -> Result<(), Error> {
+        let last_id = self.book.last_id();
+        let flushing = async {
+            while self.book.holds_any_up_to(last_id) {
+                if !self.run_round().await && self.book.holds_any_up_to(last_id) {
+                    sleep(self.pause_after_idle_round(FLUSH_PAUSE)).await;
+                }
+            }
+        };
+        let is_late = timeout(max_wait, flushing).await.is_err();
+        telemetry::report_unsent();
+        match (is_late, self.book.dropped()) {
+            (false, 0) => Ok(()),
+            (true, _) => Err(Error::new(
+                ErrorKind::Timeout,
+                format_args!(
+                    "Redis has not confirmed every release and charge within {max_wait:?}"
+                ),
+            )),
+            (false, dropped) => Err(Error::new(
+                ErrorKind::Overloaded,
+                format_args!(
+                    "{dropped} of this limiter's late charges, refunds and blocks were dropped, and \
+                     Redis will not hear of them; the log has the cause"
+                ),
+            )),
+        }
+    }
+
+    /// Makes sure that a task sends whatever is unconfirmed.
+    pub(super) fn keep_sending(self: &Arc<Self>) {
+        let is_needed = self.book.unsent() > 0 && !self.has_task.load(Ordering::SeqCst);
+        if is_needed && !self.has_task.swap(true, Ordering::SeqCst) {
+            tasks::spawn_in_background(send_until_confirmed(Arc::downgrade(self)));
+        }
+    }
+
+    /// Sends every outbox, only so many at a time that Redis keeps capacity to spare. Returns whether
+    /// it confirmed any.
+    async fn run_round(self: &Arc<Self>) -> bool {
+        let (mut owing, mut size, mut has_progressed) = (self.book.owing(), MIN_ACCOUNTS, false);
+        loop {
+            let (started, mut target) = (Instant::now(), Duration::ZERO);
+            let mut send = |hash| {
+                let check = self.tidy(hash, started).filter(|check| !self.is_put_off(check))?;
+                if let Condition::Up { spare_round_trip } = self.condition(&check) {
+                    target = target.max(spare_round_trip);
+                }
+                self.send_if_up(&check)
+            };
+            let mut replies = Vec::new();
+            while replies.len() < size
+                && let Some(hash) = owing.next()
+            {
+                match send(hash) {
+                    Some(reply) => replies.push(reply),
+                    // The probe that would end an outage runs on this thread too.
+                    None => consume_budget().await,
+                }
+            }
+            if replies.is_empty() {
+                return has_progressed;
+            }
+            has_progressed |= join_all(replies).await.iter().any(Result::is_ok);
+            size = (fitting(size, started.elapsed(), target) + 1).clamp(MIN_ACCOUNTS, MAX_ACCOUNTS);
+            telemetry::report_unsent();
+        }
+    }
+
+    fn pause_after_idle_round(&self, least: Duration) -> Duration {
+        PAUSE_PER_ADJUSTMENT.saturating_mul(self.book.unsent() as u32).clamp(least, MAX_PAUSE)
+    }
+
+    /// Removes what need not or cannot be sent any more, and gives the check of what is to go next.
+    fn tidy(&self, hash: u64, instant: Instant) -> Option<Check> {
+        self.book.change(hash, |account, now| {
+            let outbox = account.outbox_mut()?;
+            let in_doubt = outbox.tidy(now, instant);
+            self.book.count_dropped(in_doubt, "its reply was lost, and Redis stayed away too long");
+            outbox.first_waiting().cloned()
+        })
+    }
+}
+
+async fn send_until_confirmed(ledger: Weak<Ledger>) {
+    let mut pause = Some(ROUND_PAUSE);
+    loop {
+        if let Some(pause) = pause {
+            sleep(pause).await;
+        }
+        let Some(ledger) = ledger.upgrade() else { return };
+        let has_progressed = ledger.run_round().await;
+        pause = (!has_progressed).then(|| ledger.pause_after_idle_round(ROUND_PAUSE));
+        telemetry::report_unsent();
+        if ledger.book.unsent() == 0 {
+            ledger.has_task.store(false, Ordering::SeqCst);
+            // Something may have been added by a thread that still saw this task.
+            return ledger.keep_sending();
+        }
+    }
+}

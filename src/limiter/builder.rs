@@ -242,8 +242,13 @@ impl RateLimiterBuilder {
             match endpoint {
                 Some(endpoint) => {
                     let redis = Arc::new_cyclic(|redis: &Weak<Redis>| {
-                        let ledger =
-                            Ledger::new(redis.clone(), clock.clone(), max_keys.get(), instances);
+                        let ledger = Ledger::new(
+                            redis.clone(),
+                            clock.clone(),
+                            max_keys.get(),
+                            max_queue,
+                            instances,
+                        );
                         let settings = Settings {
                             prefix,
                             timeout,

@@ -3,9 +3,9 @@
 //! The deadline and every delay are four times their usual size, so that a busy machine changes no
 //! count. The benchmark has the same situations on the default deadline.
 
-use std::time::Duration;
+use std::{future::poll_fn, pin::pin, time::Duration};
 
-use futures_util::future::join_all;
+use futures_util::{FutureExt, future::join_all};
 use tokio::{task::JoinSet, time::Instant};
 use tower_redis_rate_limit::{
     Decision, ErrorKind, OutagePolicy, RateLimiter, RateLimiterBuilder, Rule, Source,
@@ -183,21 +183,60 @@ async fn distant_redis_decides_whether_it_is_so_from_the_start_or_suddenly() {
     tokio::join!(test(false, false), test(true, false), test(false, true));
 }
 
-#[tokio::test]
-async fn large_debts_do_not_keep_the_breaker_from_closing() {
-    let (mut redis, debts) = (Redis::start(), rule("9/hour"));
-    let connect = |_| builder(OutagePolicy::local()).connect_lazy(redis.url()).unwrap();
-    let fleet: Vec<_> = (0..8).map(connect).collect();
+/// A limiter that has admitted `callers` once each while Redis is down.
+async fn in_debt(builder: RateLimiterBuilder, rule: &Rule, callers: u32) -> (Redis, RateLimiter) {
+    let mut redis = Redis::start();
+    let limiter = builder.connect(redis.url()).await.unwrap();
     redis.kill();
-    for limiter in &fleet {
-        for caller in 0..30_000 {
-            assert!(limiter.check(&debts, caller).await.unwrap().is_allowed());
-        }
+    eventually("the outage", async || limiter.health().await.is_err()).await;
+    for caller in 0..callers {
+        assert!(limiter.check(rule, caller).await.unwrap().is_allowed());
+    }
+    (redis, limiter)
+}
+
+/// The probe that would end the outage shares its thread with such a round.
+#[tokio::test]
+async fn round_of_debts_that_cannot_be_sent_lets_other_tasks_run() {
+    let (_redis, limiter) = in_debt(builder(OutagePolicy::local()), &rule("9/hour"), 10_000).await;
+    // Time now passes only while nothing is ready to run, so the flush ends after one round.
+    tokio::time::pause();
+    let (mut flushing, mut polls) = (pin!(limiter.flush(ms(5))), 0);
+    let counting = poll_fn(|cx| {
+        polls += 1;
+        flushing.as_mut().poll(cx)
+    });
+    assert_eq!(counting.await.unwrap_err().kind(), ErrorKind::Timeout);
+    assert!(polls >= 50, "{polls}");
+}
+
+#[tokio::test]
+async fn flush_succeeds_if_the_last_debt_goes_during_its_pause() {
+    let rule = rule("9/hour");
+    let (_redis, limiter) = in_debt(builder(OutagePolicy::local()), &rule, 0).await;
+    let decision = limiter.check(&rule, "alice").await.unwrap();
+    tokio::time::pause();
+    let mut flushing = pin!(limiter.flush(ms(5)));
+    assert!((&mut flushing).now_or_never().is_none());
+    limiter.refund(&decision).await.unwrap();
+    flushing.await.unwrap();
+}
+
+#[tokio::test]
+async fn repayment_is_no_overload_however_short_the_queue() {
+    let (clock, log) = (clock(), rule("99/hour sliding-log"));
+    let builder = on(&clock).max_queue(4).on_outage(OutagePolicy::local());
+    let (mut redis, limiter) = in_debt(builder, &log, 300).await;
+    // Each of these callers owes more entries than the queue has places.
+    for _ in 0..9 {
+        clock.advance(ms(1));
+        join_all((0..100).map(|caller| limiter.check(&log, caller))).await;
     }
     redis.revive();
-    for limiter in &fleet {
-        recovered(limiter, "alice").await;
-    }
+    logs();
+    limiter.flush(ms(30_000)).await.unwrap();
+    assert!(!logs().contains("already waiting"));
+    assert_eq!((left(&limiter, &log, 99).await, left(&limiter, &log, 299).await), (89, 98));
 }
 
 #[tokio::test]

@@ -65,6 +65,8 @@ pub(crate) struct Ledger {
     /// Counts the calls that are sent and the replies that come, which puts them in order.
     events: AtomicU64,
     has_task: AtomicBool,
+    /// How many jobs may wait for one server.
+    max_queue: usize,
 }
 
 /// Goes with one send of an adjustment, and tells the ledger what became of it.
@@ -83,6 +85,7 @@ impl Ledger {
         transport: Weak<dyn Transport>,
         clock: Clock,
         max_keys: usize,
+        max_queue: usize,
         instances: Option<u64>,
     ) -> Self {
         Self {
@@ -92,6 +95,7 @@ impl Ledger {
             sending: std::array::from_fn(|_| Mutex::new(())),
             events: AtomicU64::new(0),
             has_task: AtomicBool::new(false),
+            max_queue,
         }
     }
 

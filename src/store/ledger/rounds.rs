@@ -27,6 +27,8 @@ const MAX_PAUSE: Duration = Duration::from_millis(500);
 /// How many accounts are sent at once, at first and at most.
 const MIN_ACCOUNTS: usize = 4;
 const MAX_ACCOUNTS: usize = 1_024;
+/// A round fills at most this fraction of a server's queue, which leaves the rest to checks.
+const QUEUE_SHARE: usize = 4;
 
 impl Ledger {
     /// Waits until Redis has confirmed every adjustment that has been made so far.
@@ -39,7 +41,9 @@ impl Ledger {
                 }
             }
         };
-        let is_late = timeout(max_wait, flushing).await.is_err();
+        // Time can run out in a pause during which everything has been confirmed.
+        let is_late =
+            timeout(max_wait, flushing).await.is_err() && self.book.holds_any_up_to(last_id);
         telemetry::report_unsent();
         match (is_late, self.book.dropped()) {
             (false, 0) => Ok(()),
@@ -70,33 +74,43 @@ impl Ledger {
     /// Sends every outbox, only so many at a time that Redis keeps capacity to spare. Returns whether
     /// it confirmed any.
     async fn run_round(self: &Arc<Self>) -> bool {
+        let most = (self.max_queue / QUEUE_SHARE).clamp(1, MAX_ACCOUNTS);
         let (mut owing, mut size, mut has_progressed) = (self.book.owing(), MIN_ACCOUNTS, false);
         loop {
-            let (started, mut target) = (Instant::now(), Duration::ZERO);
-            let mut send = |hash| {
-                let check = self.tidy(hash, started).filter(|check| !self.is_put_off(check))?;
-                if let Condition::Up { spare_round_trip } = self.condition(&check) {
-                    target = target.max(spare_round_trip);
-                }
-                self.send_if_up(&check)
-            };
-            let mut replies = Vec::new();
-            while replies.len() < size
-                && let Some(hash) = owing.next()
-            {
-                match send(hash) {
-                    Some(reply) => replies.push(reply),
-                    // The probe that would end an outage runs on this thread too.
-                    None => consume_budget().await,
-                }
-            }
-            if replies.is_empty() {
+            let (ready, target) = self.find_ready(&mut owing, size.min(most)).await;
+            if ready.is_empty() {
                 return has_progressed;
             }
-            has_progressed |= join_all(replies).await.iter().any(Result::is_ok);
-            size = (fitting(size, started.elapsed(), target) + 1).clamp(MIN_ACCOUNTS, MAX_ACCOUNTS);
+            let started = Instant::now();
+            let replies = join_all(ready.iter().filter_map(|check| self.send_if_up(check))).await;
+            has_progressed |= replies.iter().any(Result::is_ok);
+            size = (fitting(ready.len(), started.elapsed(), target) + 1).max(MIN_ACCOUNTS);
             telemetry::report_unsent();
         }
+    }
+
+    /// Takes accounts from `owing` until `count` of them can be sent. Gives a check of each, and the
+    /// time in which their servers answer if they have capacity to spare.
+    async fn find_ready(
+        &self,
+        owing: &mut impl Iterator<Item = u64>,
+        count: usize,
+    ) -> (Vec<Check>, Duration) {
+        let (mut ready, mut target, instant) = (Vec::new(), Duration::ZERO, Instant::now());
+        while ready.len() < count
+            && let Some(hash) = owing.next()
+        {
+            // The probe that would end an outage runs on this thread too.
+            consume_budget().await;
+            let Some(check) = self.tidy(hash, instant) else { continue };
+            match self.condition(&check) {
+                Condition::Up { spare_round_trip } => target = target.max(spare_round_trip),
+                Condition::Overloaded if !self.is_put_off(&check) => {}
+                Condition::Overloaded | Condition::Down => continue,
+            }
+            ready.push(check);
+        }
+        (ready, target)
     }
 
     fn pause_after_idle_round(&self, least: Duration) -> Duration {

@@ -106,7 +106,13 @@ impl Node {
         }
         if state.queued >= max_queue {
             let message = format!("{max_queue} checks are already waiting for Redis");
-            return self.shed(state, [job], &Error::new(ErrorKind::Overloaded, message));
+            let error = Error::new(ErrorKind::Overloaded, message);
+            if job.action.is_decision() {
+                return self.shed(state, [job], &error);
+            }
+            // To count this as an overload would put off the very debts that fill the queue.
+            drop(state);
+            return job.fail(&error, job.deadline);
         }
         let queue = self.queue(&mut state, runtime.id());
         if queue.is_hopeless(job.deadline) {

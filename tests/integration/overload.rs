@@ -125,6 +125,19 @@ async fn debt_that_is_put_off_in_a_flood_still_holds_its_caller_back() {
 }
 
 #[tokio::test]
+async fn check_soon_after_a_flood_does_not_wait_behind_its_callers_debts() {
+    let (server, rule) = (SlowRedis::start().await, rule("1000/hour"));
+    let fleet = fleet(&server, 1, OutagePolicy::local()).await;
+    server.limit_to(CAPACITY);
+    let flooded = offer(&fleet, &rule, 10 * CAPACITY, 20_000).await;
+    // Checks alone take half of the capacity. With a debt each, they would take more than all of it.
+    tokio::time::sleep(DEADLINE * 3 / 2).await;
+    let after = offer(&fleet, &rule, CAPACITY / 2, 20_000).await;
+    assert!(by_redis(&after) as usize >= after.len() * 99 / 100, "{}", by_redis(&after));
+    assert_eq!(counted(&server, &fleet).await, allowed(&flooded) + allowed(&after));
+}
+
+#[tokio::test]
 async fn reply_after_the_deadline_is_reconciled_with_what_the_policy_decided() {
     for (policy, spent, expected) in [(OutagePolicy::refuse(), 0, 0), (OutagePolicy::local(), 1, 2)]
     {
@@ -195,19 +208,42 @@ async fn in_debt(builder: RateLimiterBuilder, rule: &Rule, callers: u32) -> (Red
     (redis, limiter)
 }
 
-/// The probe that would end the outage shares its thread with such a round.
-#[tokio::test]
-async fn round_of_debts_that_cannot_be_sent_lets_other_tasks_run() {
-    let (_redis, limiter) = in_debt(builder(OutagePolicy::local()), &rule("9/hour"), 10_000).await;
-    // Time now passes only while nothing is ready to run, so the flush ends after one round.
-    tokio::time::pause();
+/// How often a flush that can send nothing is polled. With tokio's time paused, it makes one round.
+async fn polls_of_a_round(limiter: &RateLimiter) -> u32 {
     let (mut flushing, mut polls) = (pin!(limiter.flush(ms(5))), 0);
     let counting = poll_fn(|cx| {
         polls += 1;
         flushing.as_mut().poll(cx)
     });
     assert_eq!(counting.await.unwrap_err().kind(), ErrorKind::Timeout);
-    assert!(polls >= 50, "{polls}");
+    polls
+}
+
+/// The probe that would end the outage shares its thread with such a round.
+#[tokio::test]
+async fn round_of_debts_that_cannot_be_sent_lets_other_tasks_run() {
+    let clock = clock();
+    let (_redis, limiter) = in_debt(on(&clock), &rule("9/hour"), 10_000).await;
+    tokio::time::pause();
+    // Every account is due to be looked at again, though the limiter's own round may get there first.
+    let mut most = 0;
+    for _ in 0..5 {
+        clock.advance(ms(11_000));
+        most = most.max(polls_of_a_round(&limiter).await);
+    }
+    assert!(most >= 20, "{most}");
+}
+
+#[tokio::test]
+async fn debts_that_could_not_be_sent_are_passed_over_until_they_expire() {
+    let clock = clock();
+    let (_redis, limiter) = in_debt(on(&clock), &rule("9/s"), 10_000).await;
+    tokio::time::pause();
+    polls_of_a_round(&limiter).await;
+    let polls = polls_of_a_round(&limiter).await;
+    assert!(polls < 5, "{polls}");
+    clock.advance(ms(5_000));
+    limiter.flush(ms(5)).await.unwrap();
 }
 
 #[tokio::test]

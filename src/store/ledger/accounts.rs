@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 
 use super::{account::Account, outbox::Outbox};
 use crate::model::Algorithm;
@@ -12,14 +12,24 @@ use crate::model::Algorithm;
 pub(super) struct Accounts {
     all: HashMap<u64, Account>,
     /// The accounts with something in their outbox.
-    owing: HashSet<u64>,
+    owing: HashMap<u64, Option<Parked>>,
     /// For the accounts that owe nothing. Local limiting can make half as many more owe.
     capacity: usize,
 }
 
+/// What a round needs in order to pass over an account that it could not send. Looking at each
+/// of them ten times a second would take a core, just when the application is short of them.
+#[derive(Clone, Copy)]
+pub(super) struct Parked {
+    pub(super) hash_slot: u16,
+    pub(super) has_only_charges: bool,
+    /// By this time, its outbox has to be tidied.
+    pub(super) until: u64,
+}
+
 impl Accounts {
     pub(super) fn new(capacity: usize) -> Self {
-        Self { all: HashMap::default(), owing: HashSet::default(), capacity }
+        Self { all: HashMap::default(), owing: HashMap::default(), capacity }
     }
 
     /// The account for `hash`, which is opened if there is none.
@@ -46,7 +56,7 @@ impl Accounts {
     /// The accounts whose outboxes must go so that another can owe: none, or the least important.
     pub(super) fn in_the_way_of(&self, hash: u64, now: u64) -> Vec<u64> {
         let most = self.capacity.div_ceil(2);
-        if self.owing.len() < most || self.owing.contains(&hash) {
+        if self.owing.len() < most || self.owing.contains_key(&hash) {
             return Vec::new();
         }
         let rank = |hash: &u64| {
@@ -54,7 +64,7 @@ impl Accounts {
             let is_sending = account.outbox().is_some_and(Outbox::is_sending);
             (!is_sending).then(|| (account.importance(now), *hash))
         };
-        let mut ranked: Vec<_> = self.owing.iter().filter_map(rank).collect();
+        let mut ranked: Vec<_> = self.owing.keys().filter_map(rank).collect();
         let count = most.div_ceil(4);
         if count < ranked.len() {
             ranked.select_nth_unstable(count);
@@ -74,22 +84,36 @@ impl Accounts {
         let result = change(account);
         account.drop_empty_outbox();
         let after = length(account);
-        match (before, after) {
-            (0, 1..) => self.owing.insert(hash),
-            (1.., 0) => self.owing.remove(&hash),
-            _ => false,
-        };
+        match account.outbox() {
+            Some(outbox) => {
+                if let Some(parked) = self.owing.entry(hash).or_default() {
+                    parked.has_only_charges = parked.has_only_charges && outbox.has_only_charges();
+                    let newest = outbox.iter().next_back();
+                    parked.until = newest.map_or(0, |newest| newest.expires).min(parked.until);
+                }
+            }
+            None if before > 0 => drop(self.owing.remove(&hash)),
+            None => {}
+        }
         Some((result, after - before))
     }
 
     pub(super) fn close_if_settled(&mut self, hash: u64) {
-        if !self.owing.contains(&hash) {
+        if !self.owing.contains_key(&hash) {
             self.all.remove(&hash);
         }
     }
 
-    pub(super) fn owing(&self) -> impl Iterator<Item = u64> {
-        self.owing.iter().copied()
+    /// Parks an account that owes, until the first of its adjustments expires, or `latest`.
+    pub(super) fn park(&mut self, hash: u64, hash_slot: u16, latest: u64) {
+        let Some(outbox) = self.outbox(hash) else { return };
+        let until = outbox.iter().map(|adjustment| adjustment.expires).fold(latest, u64::min);
+        let parked = Parked { hash_slot, has_only_charges: outbox.has_only_charges(), until };
+        self.owing.insert(hash, Some(parked));
+    }
+
+    pub(super) fn owing(&self) -> impl Iterator<Item = (u64, Option<Parked>)> {
+        self.owing.iter().map(|(hash, parked)| (*hash, *parked))
     }
 
     pub(super) fn outbox(&self, hash: u64) -> Option<&Outbox> {
@@ -99,5 +123,6 @@ impl Accounts {
     pub(super) fn shift(&mut self, offset: i64, now: u64) {
         let shifted = |(hash, account): (u64, Account)| Some((hash, account.shifted(offset, now)?));
         self.all = self.all.drain().filter_map(shifted).collect();
+        self.owing.values_mut().for_each(|parked| *parked = None);
     }
 }

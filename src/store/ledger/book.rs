@@ -7,8 +7,8 @@ use smallvec::SmallVec;
 
 use super::{
     account::{Account, Report},
-    accounts::Accounts,
-    adjustment::Adjustment,
+    accounts::{Accounts, Parked},
+    outbox::Outbox,
 };
 use crate::{
     clock::Clock,
@@ -25,6 +25,7 @@ use crate::{
 /// that owe, a shard just fits a table of 2,048.
 const SHARD_SIZE: usize = 1_150;
 const MAX_UNSENT: usize = 250_000;
+const MAX_PARKED_MS: u64 = 10_000;
 /// A clock that is off by less than this is taken to have been right.
 const CLOCK_TOLERANCE_MS: u64 = 1_000;
 
@@ -292,9 +293,8 @@ impl Book {
         self.shard(hash).outbox(hash).is_some()
     }
 
-    /// Whether the outbox holds no refund, lockout, block or slot.
     pub(super) fn owes_only_charges(&self, hash: u64) -> bool {
-        self.shard(hash).outbox(hash).is_some_and(|outbox| outbox.iter().all(Adjustment::is_charge))
+        self.shard(hash).outbox(hash).is_some_and(Outbox::has_only_charges)
     }
 
     /// Whether the check of `target` leaves half of the quota, as far as this instance knows.
@@ -307,8 +307,14 @@ impl Book {
     }
 
     /// The accounts with something in their outbox. Only one shard is locked at a time.
-    pub(super) fn owing(&self) -> impl Iterator<Item = u64> {
-        self.shards.iter().flat_map(|shard| shard.lock().owing().collect::<Vec<_>>())
+    pub(super) fn owing(&self) -> impl Iterator<Item = (u64, Option<Parked>)> {
+        let now = self.moment().now;
+        let all = self.shards.iter().flat_map(|shard| shard.lock().owing().collect::<Vec<_>>());
+        all.map(move |(hash, parked)| (hash, parked.filter(|parked| now < parked.until)))
+    }
+
+    pub(super) fn park(&self, hash: u64, hash_slot: u16) {
+        self.shard(hash).park(hash, hash_slot, self.moment().now + MAX_PARKED_MS);
     }
 
     /// Whether an adjustment with an id up to `id` is unconfirmed.
@@ -316,7 +322,7 @@ impl Book {
         self.shards.iter().any(|shard| {
             let accounts = shard.lock();
             let mut oldest =
-                accounts.owing().filter_map(|hash| accounts.outbox(hash)?.iter().next());
+                accounts.owing().filter_map(|(hash, _)| accounts.outbox(hash)?.iter().next());
             oldest.any(|adjustment| adjustment.id <= id)
         })
     }
@@ -359,8 +365,8 @@ impl Book {
 
 impl Drop for Book {
     fn drop(&mut self) {
-        let (now, owing): (_, Vec<u64>) = (self.moment().now, self.owing().collect());
-        for hash in owing {
+        let (now, owing): (_, Vec<_>) = (self.moment().now, self.owing().collect());
+        for (hash, _) in owing {
             self.drop_outbox(
                 &mut self.shard(hash),
                 hash,

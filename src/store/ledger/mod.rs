@@ -40,8 +40,11 @@ pub(crate) trait Transport: Send + Sync {
     /// Starts to send an adjustment. Whoever learns how it went ends the ticket.
     fn send(&self, action: Action, target: Outcome, ticket: Ticket) -> Reply;
 
-    /// How the server that holds the counter of `check` is doing.
-    fn condition(&self, check: &Check) -> Condition;
+    /// Where the counter of `check` is. Without a Cluster, all are in one hash slot.
+    fn hash_slot(&self, check: &Check) -> u16;
+
+    /// How the server that holds `hash_slot` is doing.
+    fn condition(&self, hash_slot: u16) -> Condition;
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -49,9 +52,11 @@ pub(crate) enum Condition {
     Down,
     /// It has just had to shed checks.
     Overloaded,
-    /// While its replies take no longer than this, it has capacity to spare.
     Up {
+        /// While its replies take no longer than this, it has capacity to spare.
         spare_round_trip: Duration,
+        /// It was overloaded a short while ago.
+        is_recovering: bool,
     },
 }
 
@@ -195,10 +200,15 @@ impl Ledger {
         for outcome in
             asked.outcomes().iter().filter(|it| self.book.is_owing(it.check.counter_hash))
         {
-            if action == Action::Charge && self.is_put_off(&outcome.check) {
-                may_ask &= self.book.has_ample_room_for(outcome);
-            } else {
-                self.send_if_up(&outcome.check);
+            let can_wait = || action == Action::Charge && self.can_wait(&outcome.check);
+            match self.condition(&outcome.check) {
+                Condition::Overloaded if can_wait() => {
+                    may_ask &= self.book.has_ample_room_for(outcome);
+                }
+                // If every check brought its debts along, a light load would be the next overload.
+                Condition::Up { is_recovering: true, .. }
+                    if can_wait() && self.book.has_ample_room_for(outcome) => {}
+                _ => drop(self.send_if_up(&outcome.check)),
             }
         }
         may_ask
@@ -207,13 +217,17 @@ impl Ledger {
     /// In an overload, sending a local charge would cost Redis several checks. So an outbox that holds
     /// nothing else waits, and this instance holds the caller to it meanwhile.
     fn is_put_off(&self, check: &Check) -> bool {
-        self.book.keeps_reports
-            && self.condition(check) == Condition::Overloaded
-            && self.book.owes_only_charges(check.counter_hash)
+        self.condition(check) == Condition::Overloaded && self.can_wait(check)
+    }
+
+    fn can_wait(&self, check: &Check) -> bool {
+        self.book.keeps_reports && self.book.owes_only_charges(check.counter_hash)
     }
 
     fn condition(&self, check: &Check) -> Condition {
-        self.transport.upgrade().map_or(Condition::Down, |transport| transport.condition(check))
+        self.transport
+            .upgrade()
+            .map_or(Condition::Down, |transport| transport.condition(transport.hash_slot(check)))
     }
 
     /// Sends the outbox of `check` again, after one of its adjustments has overtaken another.

@@ -57,8 +57,13 @@ impl Outbox {
         self.adjustments.len()
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Adjustment> {
+    pub(super) fn iter(&self) -> impl DoubleEndedIterator<Item = &Adjustment> {
         self.adjustments.iter()
+    }
+
+    /// Whether it holds no refund, lockout, block or slot.
+    pub(super) fn has_only_charges(&self) -> bool {
+        self.iter().all(Adjustment::is_charge)
     }
 
     pub(super) fn is_sending(&self) -> bool {

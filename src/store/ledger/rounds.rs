@@ -5,13 +5,14 @@ use std::{
     time::{Duration, Instant},
 };
 
+use foldhash::HashMap;
 use futures_util::future::join_all;
 use tokio::{
     task::coop::consume_budget,
     time::{sleep, timeout},
 };
 
-use super::{Condition, Ledger};
+use super::{Condition, Ledger, accounts::Parked};
 use crate::{
     model::{Check, Error, ErrorKind},
     store::flow::fitting,
@@ -20,10 +21,6 @@ use crate::{
 
 const ROUND_PAUSE: Duration = Duration::from_millis(100);
 const FLUSH_PAUSE: Duration = Duration::from_millis(10);
-/// A round looks at every adjustment, even if none can go. The pause after such a round grows with
-/// their number, so that it takes a small part of a core.
-const PAUSE_PER_ADJUSTMENT: Duration = Duration::from_micros(10);
-const MAX_PAUSE: Duration = Duration::from_millis(500);
 /// How many accounts are sent at once, at first and at most.
 const MIN_ACCOUNTS: usize = 4;
 const MAX_ACCOUNTS: usize = 1_024;
@@ -37,7 +34,7 @@ impl Ledger {
         let flushing = async {
             while self.book.holds_any_up_to(last_id) {
                 if !self.run_round().await && self.book.holds_any_up_to(last_id) {
-                    sleep(self.pause_after_idle_round(FLUSH_PAUSE)).await;
+                    sleep(FLUSH_PAUSE).await;
                 }
             }
         };
@@ -75,7 +72,7 @@ impl Ledger {
     /// it confirmed any.
     async fn run_round(self: &Arc<Self>) -> bool {
         let most = (self.max_queue / QUEUE_SHARE).clamp(1, MAX_ACCOUNTS);
-        let (mut owing, mut size, mut has_progressed) = (self.book.owing(), MIN_ACCOUNTS, false);
+        let (mut owing, mut size, mut has_progressed) = (self.unparked(), MIN_ACCOUNTS, false);
         loop {
             let (ready, target) = self.find_ready(&mut owing, size.min(most)).await;
             if ready.is_empty() {
@@ -87,6 +84,22 @@ impl Ledger {
             size = (fitting(ready.len(), started.elapsed(), target) + 1).max(MIN_ACCOUNTS);
             telemetry::report_unsent();
         }
+    }
+
+    /// The accounts that owe, less those that are parked and still could not be sent.
+    fn unparked(&self) -> impl Iterator<Item = u64> {
+        let mut conditions = HashMap::default();
+        self.book.owing().filter_map(move |(hash, parked)| {
+            let Some(Parked { hash_slot, has_only_charges, .. }) = parked else {
+                return Some(hash);
+            };
+            let ask = || Some(self.transport.upgrade()?.condition(hash_slot));
+            match (*conditions.entry(hash_slot).or_insert_with(ask))? {
+                Condition::Overloaded if has_only_charges && self.book.keeps_reports => None,
+                Condition::Down => None,
+                Condition::Overloaded | Condition::Up { .. } => Some(hash),
+            }
+        })
     }
 
     /// Takes accounts from `owing` until `count` of them can be sent. Gives a check of each, and the
@@ -104,17 +117,22 @@ impl Ledger {
             consume_budget().await;
             let Some(check) = self.tidy(hash, instant) else { continue };
             match self.condition(&check) {
-                Condition::Up { spare_round_trip } => target = target.max(spare_round_trip),
-                Condition::Overloaded if !self.is_put_off(&check) => {}
-                Condition::Overloaded | Condition::Down => continue,
+                Condition::Up { spare_round_trip, .. } => target = target.max(spare_round_trip),
+                Condition::Overloaded if !self.can_wait(&check) => {}
+                Condition::Overloaded | Condition::Down => {
+                    self.park(hash, &check);
+                    continue;
+                }
             }
             ready.push(check);
         }
         (ready, target)
     }
 
-    fn pause_after_idle_round(&self, least: Duration) -> Duration {
-        PAUSE_PER_ADJUSTMENT.saturating_mul(self.book.unsent() as u32).clamp(least, MAX_PAUSE)
+    fn park(&self, hash: u64, check: &Check) {
+        if let Some(transport) = self.transport.upgrade() {
+            self.book.park(hash, transport.hash_slot(check));
+        }
     }
 
     /// Removes what need not or cannot be sent any more, and gives the check of what is to go next.
@@ -136,7 +154,7 @@ async fn send_until_confirmed(ledger: Weak<Ledger>) {
         }
         let Some(ledger) = ledger.upgrade() else { return };
         let has_progressed = ledger.run_round().await;
-        pause = (!has_progressed).then(|| ledger.pause_after_idle_round(ROUND_PAUSE));
+        pause = (!has_progressed).then_some(ROUND_PAUSE);
         telemetry::report_unsent();
         if ledger.book.unsent() == 0 {
             ledger.has_task.store(false, Ordering::SeqCst);

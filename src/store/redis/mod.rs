@@ -29,7 +29,7 @@ pub(crate) use self::connect::{
 pub(crate) use self::errors::{is_foreign_value, is_out_of_order, overloaded};
 use self::{
     connect::{connector::Connector, sentinel::Sentinels, server::Server},
-    route::cluster::Cluster,
+    route::cluster::{Cluster, hash_slot},
     send::{job::Job, node::Node},
 };
 use super::{
@@ -162,10 +162,17 @@ impl Transport for Redis {
         Reply::Queued(reply)
     }
 
-    fn condition(&self, check: &Check) -> Condition {
+    fn hash_slot(&self, check: &Check) -> u16 {
+        match &self.servers {
+            Servers::One(_) => 0,
+            Servers::Cluster(_) => hash_slot(&check.key),
+        }
+    }
+
+    fn condition(&self, hash_slot: u16) -> Condition {
         match &self.servers {
             Servers::One(node) => node.condition(),
-            Servers::Cluster(cluster) => cluster.condition(check),
+            Servers::Cluster(cluster) => cluster.condition(hash_slot),
         }
     }
 }

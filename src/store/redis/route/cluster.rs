@@ -84,7 +84,7 @@ fn job_hash_slot(job: &Job) -> u16 {
     job.pending.checks().next().map_or(0, |check| hash_slot(&check.key))
 }
 
-fn hash_slot(key: &Key) -> u16 {
+pub(crate) fn hash_slot(key: &Key) -> u16 {
     crc16::State::<crc16::XMODEM>::calculate(names::tag(key).as_bytes()) % SLOTS
 }
 
@@ -150,8 +150,8 @@ impl Cluster {
         known().ok_or_else(|| Error::new(ErrorKind::Redis, "no Cluster node serves the hash slot"))
     }
 
-    pub(crate) fn condition(&self, check: &Check) -> Condition {
-        let node = self.map.read().route(hash_slot(&check.key)).cloned();
+    pub(crate) fn condition(&self, hash_slot: u16) -> Condition {
+        let node = self.map.read().route(hash_slot).cloned();
         node.unwrap_or_else(|| self.node(address(&self.first_seed))).condition()
     }
 

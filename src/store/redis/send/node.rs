@@ -191,7 +191,10 @@ impl Node {
         }
         // An idle queue has not learned that the server has moved away.
         let quiet = state.queues.iter().filter_map(|queue| queue.flow.quiet()).max();
-        Condition::Up { spare_round_trip: quiet.unwrap_or_default() + timeout / CALM_SHARE }
+        Condition::Up {
+            spare_round_trip: quiet.unwrap_or_default() + timeout / CALM_SHARE,
+            is_recovering: is_within(state.shed_at, AFTERMATH),
+        }
     }
 
     /// Sets or clears the outage, failing whatever is queued. Returns whether that is a change.

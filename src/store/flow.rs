@@ -2,7 +2,8 @@
 //!
 //! The fastest reply is the *quiet* round trip. Any time above it was spent queueing. The *target*
 //! allows a little of that, which keeps the server busy. If the target is half of what a reply took,
-//! then half of the work that was in flight would have met it, and that is the next limit.
+//! then half of the work that was in flight would have met it, and that is the next limit. After a long
+//! queue, the limit grows back slowly.
 //!
 //! Work is counted in weight, where one check of a fixed window weighs 1.
 
@@ -19,6 +20,14 @@ const MIN_LIMIT: usize = 4;
 const BURST: usize = 192;
 /// A delay that appears at no more than this load is not of this instance's making.
 const LIGHT_LOAD: usize = 64;
+/// Queueing for more than this fraction of the deadline means that the server is crowded.
+const CROWDED_SHARE: u32 = 8;
+/// It counts as crowded until so many replies in a row have shown otherwise.
+const CROWDED_REPLIES: u32 = 8;
+/// Meanwhile, the limit grows by at most this fraction in a round trip.
+const GROWTH_SHARE: usize = 8;
+/// Two calls that left this fraction of the deadline apart can tell distance from a queue.
+const APART_SHARE: u32 = 16;
 const MAX_LIMIT: usize = 32_768;
 
 pub(crate) struct Flow {
@@ -37,8 +46,9 @@ pub(crate) struct Flow {
     slow_at_ease: Option<(Duration, Duration)>,
     /// After `quiet` has been raised: its old value, and for how long it can still be put back.
     on_trial: Option<(Duration, Duration)>,
-    /// What the reply took that started the trial.
-    sudden: Duration,
+    surprise: Option<Surprise>,
+    /// For how many more replies the server counts as crowded.
+    crowded_for: u32,
 }
 
 /// A call in flight. It must end in [`Flow::finish`].
@@ -47,6 +57,14 @@ pub(crate) struct Call {
     weight: usize,
     /// The weight that was in flight once it had left.
     load: usize,
+    left_at: Duration,
+}
+
+/// A call that was late under a light load. It is kept until those behind it have shown why.
+#[derive(Clone, Copy)]
+struct Surprise {
+    left_at: Duration,
+    round_trip: Duration,
 }
 
 /// The load that would have been answered in `target`, given that `load` took `round_trip`.
@@ -72,7 +90,8 @@ impl Flow {
             late_at_min,
             slow_at_ease: None,
             on_trial: None,
-            sudden: Duration::ZERO,
+            surprise: None,
+            crowded_for: 0,
         }
     }
 
@@ -133,6 +152,11 @@ impl Flow {
         self.queueing() > self.target().saturating_sub(self.latest)
     }
 
+    /// Whether a reply has lately met a long queue.
+    pub(crate) fn is_crowded(&self) -> bool {
+        self.crowded_for > 0
+    }
+
     /// Whether, on average, one of the calls in flight is waiting in the server's queue.
     pub(crate) fn has_call_queueing(&self) -> bool {
         self.queueing().as_nanos() * self.calls as u128 > self.latest.as_nanos()
@@ -143,9 +167,9 @@ impl Flow {
         time_left.saturating_sub(self.latest.min(self.target())) / 2
     }
 
-    pub(crate) fn start(&mut self, weight: usize) -> Call {
+    pub(crate) fn start(&mut self, weight: usize, now: Duration) -> Call {
         (self.in_flight, self.calls) = (self.in_flight + weight, self.calls + 1);
-        Call { weight, load: self.in_flight }
+        Call { weight, load: self.in_flight, left_at: now }
     }
 
     /// `round_trip` is `None` if the call got no reply.
@@ -157,22 +181,35 @@ impl Flow {
         self.has_seen(round_trip);
         self.latest = round_trip;
 
-        let (quiet, target) = (self.quiet.unwrap_or_default(), self.target());
-        // The small step up lets instances that share a server end up with equal parts of it.
-        let mut step = if round_trip <= target { MIN_LIMIT } else { 0 };
-        // Replies that all take as long as the first show that the sudden delay was distance. Those
-        // that waited in a queue come together, so the later a call left, the less it took.
-        let is_like_the_first = round_trip.abs_diff(self.sudden) < self.deadline / CALM_SHARE;
-        if self.is_unsure() && self.is_calm() && is_like_the_first {
-            step = step.max(call.weight);
+        if round_trip > self.target() || self.queueing() > self.deadline / CROWDED_SHARE {
+            self.crowded_for = CROWDED_REPLIES;
+        } else {
+            self.crowded_for = self.crowded_for.saturating_sub(1);
         }
-        let steady = fitting(call.load, round_trip, target) + step;
-        // A light load says little of what the server can take, so a burst is judged by the queueing
-        // alone. That room comes back slowly, or a fleet would all burst when a queue has drained.
-        let burst = scale(call.load.max(MIN_LIMIT), target - quiet, self.queueing());
-        let burst =
-            burst.min(scale(BURST, target, self.deadline / QUEUEING_SHARE)).min(self.limit + step);
-        self.limit = steady.max(burst).clamp(MIN_LIMIT, MAX_LIMIT);
+        self.limit = self.next_limit(call, round_trip).clamp(MIN_LIMIT, MAX_LIMIT);
+    }
+
+    fn next_limit(&self, call: Call, round_trip: Duration) -> usize {
+        let target = self.target();
+        if round_trip > target {
+            // Redis answers calls in groups, so this one may have waited for those behind it.
+            let load = call.load.max(self.in_flight + call.weight);
+            return fitting(load, round_trip, target).min(self.limit);
+        }
+        // The small step up lets instances that share a server end up with equal parts of it.
+        let steady = fitting(call.load, round_trip, target) + MIN_LIMIT;
+        if self.is_crowded() {
+            // A call can be lucky. If each instance doubled its load then, all would be late together.
+            let most = self.limit + MIN_LIMIT + call.weight / GROWTH_SHARE;
+            return steady.clamp(self.limit, most);
+        }
+        // Room for a burst comes back slowly, or a fleet would all burst when a queue has drained.
+        let step = if self.is_calm() { MIN_LIMIT } else { 0 };
+        steady.max(self.burst().min(self.limit + step))
+    }
+
+    fn burst(&self) -> usize {
+        scale(BURST, self.target(), self.deadline / QUEUEING_SHARE)
     }
 
     /// Takes in a round trip that was measured apart from this flow's calls.
@@ -203,9 +240,8 @@ impl Flow {
         }
     }
 
-    /// A late reply can mean a longer way, as after a failover, and not a queue. A queue builds up
-    /// step by step, and shrinks when less is sent. So if the delay comes at once, or stays at the
-    /// least load, it is taken for distance. A sudden delay that then goes on growing was a queue after all.
+    /// A late reply can mean a longer way, as after a failover, and not a queue. It is treated as a
+    /// queue, unless the delay came at once and is steady, or stays at the least load.
     fn review_distance(&mut self, call: Call, round_trip: Duration) {
         let is_late = round_trip > self.target();
         // Calls that overlap share their time.
@@ -220,16 +256,39 @@ impl Flow {
         }
         let is_at_min = is_late && self.limit <= 2 * MIN_LIMIT;
         self.late_at_min = if is_at_min { self.late_at_min + elapsed } else { Duration::ZERO };
-        let was_at_ease = self.is_calm() && call.load <= LIGHT_LOAD && self.limit >= BURST;
-        let is_sudden = is_late && was_at_ease;
-        if let Some(quiet) =
-            self.quiet.filter(|_| is_sudden || self.late_at_min > 2 * self.deadline)
-        {
-            self.on_trial = is_sudden.then_some((quiet, 8 * self.deadline));
-            (self.sudden, self.late_at_min) = (round_trip, Duration::ZERO);
-            // At this distance, the target is three quarters of the deadline.
-            self.quiet = Some(quiet.max(self.deadline * 2 / 3));
+        if self.late_at_min > 2 * self.deadline {
+            self.take_as_distance(round_trip);
+        } else if self.confirms_sudden_delay(call, round_trip) {
+            self.on_trial = self.quiet.map(|quiet| (quiet, 8 * self.deadline));
+            self.take_as_distance(round_trip);
+            self.limit = self.burst();
         }
+    }
+
+    /// Whether this call took as long as a surprisingly late one that left well before it. Distance
+    /// delays all calls alike. Those that wait in a queue are answered together, or later and later.
+    fn confirms_sudden_delay(&mut self, call: Call, round_trip: Duration) -> bool {
+        let Some(first) = self.surprise.take() else {
+            let was_at_ease = self.quiet.is_some() && !self.is_crowded() && call.load <= LIGHT_LOAD;
+            let is_surprise = was_at_ease && round_trip > self.target();
+            self.surprise = is_surprise.then_some(Surprise { left_at: call.left_at, round_trip });
+            return false;
+        };
+        let apart = call.left_at.saturating_sub(first.left_at);
+        let difference = round_trip.abs_diff(first.round_trip);
+        let were_in_flight_together = apart <= first.round_trip;
+        if !were_in_flight_together || difference > self.deadline / CROWDED_SHARE {
+            return false;
+        }
+        let is_confirmed = apart >= self.deadline / APART_SHARE && difference <= apart / 2;
+        self.surprise = (!is_confirmed).then_some(first);
+        is_confirmed
+    }
+
+    fn take_as_distance(&mut self, round_trip: Duration) {
+        // At the greatest such distance, the target is three quarters of the deadline.
+        self.quiet = self.quiet.max(Some(round_trip.min(self.deadline * 2 / 3)));
+        (self.late_at_min, self.surprise, self.crowded_for) = (Duration::ZERO, None, 0);
     }
 }
 
@@ -269,7 +328,7 @@ mod tests {
             while self.now < until {
                 for (index, flow) in self.flows.iter_mut().enumerate() {
                     while flow.room() >= flow.room_for_a_call().min(32) {
-                        let call = flow.start(flow.room().min(32));
+                        let call = flow.start(flow.room().min(32), self.now);
                         let work = ms(1_000) * call.weight as u32 / per_second;
                         self.busy_until = self.busy_until.max(self.now) + work;
                         self.calls.push_back((index, call, self.now, self.busy_until + distance));
@@ -287,19 +346,30 @@ mod tests {
         }
     }
 
-    /// A flow whose calls, of these weights, took these times.
+    /// A flow whose calls, of these weights, took these times, one after another.
     fn after(calls: &[(usize, Duration)]) -> Flow {
-        let mut flow = Flow::new(DEADLINE);
+        let (mut flow, mut now) = (Flow::new(DEADLINE), Duration::ZERO);
         for (weight, round_trip) in calls {
-            let call = flow.start(*weight);
+            let call = flow.start(*weight, now);
             flow.finish(call, Some(*round_trip));
+            now += *round_trip + ms(1);
+        }
+        flow
+    }
+
+    /// A flow to a near server, after calls that left and were answered at these milliseconds.
+    fn after_overlapping(calls: &[(u64, u64)]) -> Flow {
+        let mut flow = after(&[(1, ms(1))]);
+        let started: Vec<_> = calls.iter().map(|(left, _)| flow.start(8, ms(*left))).collect();
+        for (call, (left, answered)) in started.into_iter().zip(calls) {
+            flow.finish(call, Some(ms(answered - left)));
         }
         flow
     }
 
     #[test]
     fn reply_at_twice_the_target_halves_the_limit() {
-        let flow = after(&[(1, ms(10)), (400, ms(140))]);
+        let flow = after(&[(1, ms(10)), (400, ms(20)), (400, ms(140))]);
         assert_eq!((flow.target(), flow.limit()), (ms(70), 200));
     }
 
@@ -331,10 +401,43 @@ mod tests {
     }
 
     #[test]
-    fn sudden_delay_at_light_load_is_taken_as_distance_until_a_quick_reply_comes() {
-        let moved = after(&[(1, ms(1)), (1, ms(150))]);
-        assert!(moved.quiet() == Some(ms(150)) && moved.limit() > BURST);
-        assert_eq!(after(&[(1, ms(1)), (1, ms(150)), (1, ms(2))]).quiet(), Some(ms(2)));
+    fn lucky_reply_from_a_crowded_server_raises_the_limit_only_a_little() {
+        let lucky = |replies| {
+            after(&[vec![(1, ms(0)), (160, ms(125))], vec![(80, ms(2)); replies]].concat()).limit()
+        };
+        assert_eq!([0, 1, 2].map(lucky), [80, 94, 108]);
+    }
+
+    #[test]
+    fn late_reply_never_raises_the_limit() {
+        assert_eq!(after(&[(1, ms(0)), (100, ms(125)), (400, ms(70))]).limit(), 50);
+    }
+
+    #[test]
+    fn short_hiccup_leaves_room_for_a_burst() {
+        assert!(after(&[(1, ms(0)), (1, ms(20))]).limit() >= BURST);
+    }
+
+    #[test]
+    fn sudden_steady_delay_is_taken_as_distance_until_a_quick_or_late_reply_comes() {
+        for (next, quiet) in [(150, 150), (2, 2), (200, 1)] {
+            let mut moved = after_overlapping(&[(0, 150), (5, 163), (20, 170)]);
+            assert!(moved.quiet() == Some(ms(150)) && moved.limit() > 2 * BURST);
+            let call = moved.start(1, ms(170));
+            moved.finish(call, Some(ms(next)));
+            assert_eq!(moved.quiet(), Some(ms(quiet)));
+        }
+    }
+
+    #[test]
+    fn sudden_delay_is_a_queue_if_replies_come_together_or_later_and_later() {
+        let together = [(0, 135), (2, 135), (20, 135), (45, 135)];
+        // The last call takes as long as the first by chance.
+        let in_two_groups = [(0, 90), (4, 90), (10, 160), (70, 160)];
+        for calls in [together, in_two_groups] {
+            let flow = after_overlapping(&calls);
+            assert!(flow.quiet() == Some(ms(1)) && flow.limit() < LIGHT_LOAD, "{calls:?}");
+        }
     }
 
     #[test]
@@ -342,18 +445,6 @@ mod tests {
         let moved = |replies| after(&[vec![(1, ms(1))], vec![(1, ms(40)); replies]].concat());
         assert_eq!(moved(40).quiet(), Some(ms(1)));
         assert!(moved(120).quiet() == Some(ms(40)) && moved(120).limit() > BURST);
-    }
-
-    #[test]
-    fn sudden_delay_makes_room_only_if_the_next_replies_take_as_long() {
-        let limit = |second| after(&[(1, ms(1)), (1, ms(150)), (64, ms(second))]).limit();
-        assert!(limit(150) >= BURST + 64);
-        assert!(limit(130) < BURST + 16, "{}", limit(130));
-    }
-
-    #[test]
-    fn delay_that_goes_on_growing_is_a_queue_after_all() {
-        assert_eq!(after(&[(1, ms(1)), (1, ms(80)), (90, ms(160))]).quiet(), Some(ms(1)));
     }
 
     #[test]

@@ -147,7 +147,7 @@ impl Queue {
         if self.flow.is_idle() {
             self.silent_since = self.now;
         }
-        let departure = Departure { call: self.flow.start(weight), claim_id: claim.id };
+        let departure = Departure { call: self.flow.start(weight, self.now), claim_id: claim.id };
         Some((self.jobs.drain(..size).collect(), claim, departure))
     }
 
@@ -237,9 +237,15 @@ impl Queue {
     /// time, so that others share it.
     fn gathering_time(&self) -> Duration {
         let (quiet, latest) = (self.flow.quiet().unwrap_or_default(), self.flow.latest());
+        // One quick reply from a crowded server is luck. Small calls would make it slower still.
+        let least =
+            if self.flow.is_crowded() { (self.flow.target() - quiet) / 2 } else { Duration::ZERO };
         if self.has_shed_lately(self.now) {
             // The quiet round trip may have been measured in this very flood.
-            return self.flow.queueing().max(latest / 3).min(self.timeout / 4);
+            return self.flow.queueing().max(latest / 3).max(least).min(self.timeout / 4);
+        }
+        if self.flow.is_crowded() {
+            return least;
         }
         if self.flow.is_unsure() {
             return latest / 8;
@@ -250,8 +256,10 @@ impl Queue {
         }
         // A reply that is overdue shows a queue before it comes.
         let overdue = self.now.saturating_sub(self.silent_since + quiet);
-        let is_busy = self.flow.in_flight() >= DENSE_TRAFFIC || !self.flow.is_calm();
-        if overdue > self.timeout / CALM_SHARE || (is_busy && self.flow.has_call_queueing()) {
+        let is_dense = self.flow.in_flight() >= DENSE_TRAFFIC;
+        let tolerance = if is_dense { Duration::ZERO } else { self.timeout / CALM_SHARE };
+        let is_busy = is_dense || !self.flow.is_calm();
+        if overdue > tolerance || (is_busy && self.flow.has_call_queueing()) {
             MIN_GATHERING.max(overdue.max(self.flow.queueing()) / 2)
         } else {
             Duration::ZERO

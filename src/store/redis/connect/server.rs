@@ -123,11 +123,10 @@ impl Server {
 
     /// Whether the server has stopped answering, given that a call has `waited` so long for it.
     ///
-    /// One that is busy or distant is silent for a while too, so it gets twice its last round trip.
+    /// One that is flooded or distant is silent for a while too, so it gets most of a deadline.
     pub(crate) fn is_silent(&self, waited: Duration) -> bool {
         let (time, timeout) = (self.time.lock(), self.settings.timeout);
-        let usual = 2 * Duration::from_millis(time.round_trip);
-        waited.min(time.answered.elapsed()) >= usual.clamp(timeout / 2, timeout * 7 / 8)
+        waited.min(time.answered.elapsed()) >= timeout * 7 / 8
     }
 
     pub(crate) fn timing(&self, leeway: u64) -> Timing {

@@ -195,7 +195,11 @@ impl<'a> Exchange<'a> {
     ) -> Result<F::Output, Interruption> {
         let (timeout, generation) = (self.server.settings.timeout, self.server.generation());
         loop {
-            let span = self.next_deadline().saturating_sub(self.now).min(interval(timeout));
+            // Jobs that waited in a queue time out sooner than the server can be called silent.
+            let verdict =
+                Some(started + timeout).filter(|at| *at > self.now).unwrap_or(Duration::MAX);
+            let span =
+                self.next_deadline().min(verdict).saturating_sub(self.now).min(interval(timeout));
             if !span.is_zero() {
                 match wait_a_beat(&mut future, span).await {
                     Some(output) => return Ok(output),

@@ -21,9 +21,10 @@ use crate::{
     servers::{Redis, Throttle, adjustable_delay},
 };
 
-/// A throttled Redis runs for this part of the time, so that two cores can offer it ten times its
-/// capacity.
+/// A throttled Redis runs for this part of the time, so that two cores can offer it more than its
+/// capacity. To offer ten times as much, they need it to be slower still.
 const RUNNING_SHARE: f64 = 0.15;
+const RUNNING_SHARE_AT_TEN_TIMES: f64 = 0.08;
 const RULES: u64 = 8;
 const CALLERS: u32 = 2_000;
 /// The counters that each instance owes for after an outage.
@@ -163,7 +164,7 @@ pub struct Curve {
 
 pub async fn flood(duration: Duration) -> Result<Vec<Curve>> {
     let redis = Redis::start(&[])?;
-    let (url, seconds) = (redis.url(), duration.as_secs_f64());
+    let url = redis.url();
     let names = || (0..RULES).map(|number| format!("r{number}"));
     let rules: Vec<Rule> = names().map(|name| Rule::new(name, QUOTA)).collect();
     println!("\n### A flood, on a throttled Redis\n");
@@ -198,17 +199,23 @@ pub async fn flood(duration: Duration) -> Result<Vec<Curve>> {
             for callers in (0..CALLERS).collect::<Vec<_>>().chunks(100) {
                 join_all(callers.iter().map(|caller| ours[0].check(*caller))).await;
             }
-            let throttle = Throttle::start(&redis, RUNNING_SHARE)?;
-            let capacity = capacity(&url, &rules, duration / 2).await?;
-            drop(throttle);
+            let share = if times < 10.0 { RUNNING_SHARE } else { RUNNING_SHARE_AT_TEN_TIMES };
+            let measure_capacity = async || {
+                let _throttle = Throttle::start(&redis, share)?;
+                capacity(&url, &rules, duration / 2).await
+            };
+            let capacity = measure_capacity().await?;
             let before = redis.total()?;
 
-            let throttle = Throttle::start(&redis, RUNNING_SHARE)?;
+            let throttle = Throttle::start(&redis, share)?;
             let run = async |rate, duration| match policy {
                 Some(_) => offer(&ours, rate, |elapsed| elapsed > duration).await,
                 None => offer(&old, rate, |elapsed| elapsed > duration).await,
             };
+            let started = Instant::now();
             let tally = run(times * capacity, duration).await;
+            // A process that cannot keep up takes longer over the load than was planned.
+            let seconds = started.elapsed().as_secs_f64();
             sleep(Duration::from_secs(1)).await;
             let after = run(capacity / 10.0, Duration::from_millis(500)).await;
             drop(throttle);
@@ -217,6 +224,8 @@ pub async fn flood(duration: Duration) -> Result<Vec<Curve>> {
 
             let admitted = tally.allowed.load(Relaxed) + after.allowed.load(Relaxed);
             let miscounted = (redis.total()? - before) as f64 / RULES as f64 - admitted as f64;
+            // The machine's speed drifts, so the run is compared with the time before and after it.
+            let capacity = f64::midpoint(capacity, measure_capacity().await?);
             let by_redis = tally.by_redis.load(Relaxed);
             let decided = by_redis as f64 / seconds / capacity;
             let (shed, rest) = (tally.shed.load(Relaxed), tally.offered.load(Relaxed) - by_redis);

@@ -250,11 +250,12 @@ async fn debts_that_could_not_be_sent_are_passed_over_until_they_expire() {
 async fn flush_succeeds_if_the_last_debt_goes_during_its_pause() {
     let rule = rule("9/hour");
     let (_redis, limiter) = in_debt(builder(OutagePolicy::local()), &rule, 0).await;
-    let decision = limiter.check(&rule, "alice").await.unwrap();
+    assert!(limiter.check(&rule, "alice").await.unwrap().is_allowed());
     tokio::time::pause();
     let mut flushing = pin!(limiter.flush(ms(5)));
     assert!((&mut flushing).now_or_never().is_none());
-    limiter.refund(&decision).await.unwrap();
+    // Redis does not hear of the reset, but it cancels the debt.
+    limiter.reset(&rule, "alice").await.unwrap_err();
     flushing.await.unwrap();
 }
 

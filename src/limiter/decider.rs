@@ -105,7 +105,7 @@ impl Decider {
         self.controls.as_ref().map_or(Ruling::AskTheStore, |controls| controls.apply(pending))
     }
 
-    /// Submits an action after whatever Redis has still to be told of its counters.
+    /// Submits an action after whatever Redis must first be told of its counters.
     pub(super) fn submit(&self, now: Instant, action: Action, pending: PendingDecision) -> Reply {
         if self.ledger.as_ref().is_some_and(|ledger| !ledger.send_before(action, &pending)) {
             return Reply::Ready(Some(Err(Failure::new(overloaded(), pending))));

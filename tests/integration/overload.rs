@@ -6,7 +6,10 @@
 use std::{future::poll_fn, pin::pin, time::Duration};
 
 use futures_util::{FutureExt, future::join_all};
-use tokio::{task::JoinSet, time::Instant};
+use tokio::{
+    task::{JoinSet, coop::unconstrained},
+    time::Instant,
+};
 use tower_redis_rate_limit::{
     Decision, ErrorKind, OutagePolicy, RateLimiter, RateLimiterBuilder, Rule, Source,
     bb8_redis::{RedisConnectionManager, bb8::Pool},
@@ -135,6 +138,23 @@ async fn check_soon_after_a_flood_does_not_wait_behind_its_callers_debts() {
     let after = offer(&fleet, &rule, CAPACITY / 2, 20_000).await;
     assert!(by_redis(&after) as usize >= after.len() * 99 / 100, "{}", by_redis(&after));
     assert_eq!(counted(&server, &fleet).await, allowed(&flooded) + allowed(&after));
+}
+
+#[tokio::test]
+async fn burst_cannot_overtake_its_callers_debt_past_the_quota() {
+    let (server, rule) = (SlowRedis::start().await, rule("40/hour"));
+    let limiter =
+        builder(OutagePolicy::local()).max_queue(100).connect(server.url()).await.unwrap();
+    let other = Rule::new("other", "9/hour".parse().unwrap());
+    // Nothing leaves the queue before all of these have been polled, so Alice's checks are shed.
+    let filling = (0..100).map(|caller| limiter.check(&other, caller.to_string()));
+    let shed = (0..15).map(|_| limiter.check(&rule, "alice".to_owned()));
+    let first = unconstrained(join_all(filling.chain(shed))).await;
+    let is_local = |it: &&Result<Decision, _>| it.as_ref().unwrap().source() == Source::OutageLocal;
+    assert_eq!(first[100..].iter().filter(is_local).count(), 15);
+
+    let burst = join_all((0..40).map(|_| limiter.check(&rule, "alice"))).await;
+    assert_eq!(burst.iter().filter(|it| it.as_ref().unwrap().is_allowed()).count(), 25);
 }
 
 #[tokio::test]

@@ -58,6 +58,16 @@ pub(super) enum Booked {
     Dropped,
 }
 
+/// What a check would leave of the first half of its quota.
+#[derive(PartialEq)]
+pub(super) enum Room {
+    /// Enough for it to go to Redis ahead of its caller's debts.
+    Ample,
+    /// Checks that have gone ahead may have taken it.
+    Claimed,
+    Scarce,
+}
+
 impl Book {
     pub(super) fn new(clock: Clock, max_keys: usize, instances: Option<u64>) -> Self {
         let shards = max_keys.div_ceil(SHARD_SIZE).clamp(1, 4_096);
@@ -297,13 +307,23 @@ impl Book {
         self.shard(hash).outbox(hash).is_some_and(Outbox::has_only_charges)
     }
 
-    /// Whether the check of `target` leaves half of the quota, as far as this instance knows.
-    pub(super) fn has_ample_room_for(&self, target: &Outcome) -> bool {
+    /// How the check of `target` stands to its account's debts, as far as this instance knows. If it
+    /// may overtake them, it is counted as having done so.
+    pub(super) fn claim_room(&self, target: &Outcome) -> Room {
         let mut accounts = self.shard(target.check.counter_hash);
-        let moment = self.moment();
-        let reading = open(&mut accounts, target).read(target, moment.now);
+        let (moment, account) = (self.moment(), open(&mut accounts, target));
+        let reading = account.read(target, moment.now);
         let used = reading.usage.used(&reading.limit, moment.now) + reading.limit.cost;
-        reading.passes(moment) && used <= reading.limit.capacity / 2
+        let room =
+            (reading.limit.capacity / 2).checked_sub(used).filter(|_| reading.passes(moment));
+        match (room, account.outbox_mut()) {
+            (None, _) => Room::Scarce,
+            (Some(room), Some(outbox)) if outbox.overtaken_by <= room => {
+                outbox.overtaken_by += reading.limit.cost;
+                Room::Ample
+            }
+            (Some(_), _) => Room::Claimed,
+        }
     }
 
     /// The accounts with something in their outbox. Only one shard is locked at a time.

@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 
 use self::{
     account::Account,
-    book::{Book, Booked, NO_ROOM},
+    book::{Book, Booked, NO_ROOM, Room},
     outbox::Sending,
 };
 pub(crate) use self::{account::Report, outbox::Note};
@@ -188,7 +188,8 @@ impl Ledger {
         self.book.adjust_locally(action, target);
     }
 
-    /// Queues what is unsent for the counters of `asked`, so that Redis hears of it first.
+    /// Queues what is unsent for the counters of `asked`, so that Redis hears of it first. In and just
+    /// after an overload, the charges of a caller with [ample room](Room::Ample) stay behind.
     ///
     /// Returns `false` if some of it is [put off](Self::is_put_off), and the caller is near its limit.
     /// Redis could then give away the room that is owed, so this instance must decide.
@@ -200,15 +201,22 @@ impl Ledger {
         for outcome in
             asked.outcomes().iter().filter(|it| self.book.is_owing(it.check.counter_hash))
         {
-            let can_wait = || action == Action::Charge && self.can_wait(&outcome.check);
-            match self.condition(&outcome.check) {
-                Condition::Overloaded if can_wait() => {
-                    may_ask &= self.book.has_ample_room_for(outcome);
+            let room = || {
+                let can_wait = action == Action::Charge && self.can_wait(&outcome.check);
+                can_wait.then(|| self.book.claim_room(outcome))
+            };
+            let stays_behind = match self.condition(&outcome.check) {
+                Condition::Overloaded => {
+                    let room = room();
+                    may_ask &= room != Some(Room::Scarce);
+                    matches!(room, Some(Room::Ample | Room::Scarce))
                 }
                 // If every check brought its debts along, a light load would be the next overload.
-                Condition::Up { is_recovering: true, .. }
-                    if can_wait() && self.book.has_ample_room_for(outcome) => {}
-                _ => drop(self.send_if_up(&outcome.check)),
+                Condition::Up { is_recovering: true, .. } => room() == Some(Room::Ample),
+                Condition::Up { .. } | Condition::Down => false,
+            };
+            if !stays_behind {
+                self.send_if_up(&outcome.check);
             }
         }
         may_ask

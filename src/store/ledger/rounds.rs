@@ -24,7 +24,7 @@ const FLUSH_PAUSE: Duration = Duration::from_millis(10);
 /// How many accounts are sent at once, at first and at most.
 const MIN_ACCOUNTS: usize = 4;
 const MAX_ACCOUNTS: usize = 1_024;
-/// A round fills at most this fraction of a server's queue, which leaves the rest to checks.
+/// Nor are they more than this fraction of a server's queue, which leaves the rest to checks.
 const QUEUE_SHARE: usize = 4;
 
 impl Ledger {

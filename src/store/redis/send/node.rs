@@ -37,7 +37,8 @@ use crate::{
 const MAX_QUEUES: usize = 256;
 /// An overload is over once nothing has been shed for two deadlines, or for this long.
 const CALM_AFTER: Duration = Duration::from_secs(1);
-/// For so long afterwards, slow replies alone count as an overload, so that repaying starts no other.
+/// For so long afterwards the server is recovering, and slow replies alone count as an overload, so
+/// that repaying starts no other.
 const AFTERMATH: Duration = Duration::from_secs(30);
 const PROBE_PAUSE: Duration = Duration::from_millis(200);
 /// A probe may take longer to connect than a check may: nobody is waiting for it.

@@ -12,6 +12,8 @@ const APART_SHARE: u32 = 16;
 pub(super) struct Surprise {
     left_at: Duration,
     round_trip: Duration,
+    /// The limit before it.
+    limit: usize,
 }
 
 impl Flow {
@@ -63,18 +65,24 @@ impl Flow {
     fn confirms_sudden_delay(&mut self, call: Call, round_trip: Duration) -> bool {
         let Some(first) = self.surprise.take() else {
             let was_at_ease = self.quiet.is_some() && !self.is_crowded() && call.load <= LIGHT_LOAD;
-            let is_surprise = was_at_ease && round_trip > self.target();
-            self.surprise = is_surprise.then_some(Surprise { left_at: call.left_at, round_trip });
+            let surprise = Surprise { left_at: call.left_at, round_trip, limit: self.limit };
+            self.surprise = (was_at_ease && round_trip > self.target()).then_some(surprise);
             return false;
         };
-        let apart = call.left_at.saturating_sub(first.left_at);
-        let difference = round_trip.abs_diff(first.round_trip);
-        let were_in_flight_together = apart <= first.round_trip;
-        if !were_in_flight_together || difference > self.deadline / CROWDED_SHARE {
+        if round_trip < self.quiet.unwrap_or_default() + self.deadline / CALM_SHARE {
+            // It was a hiccup.
+            self.limit = self.limit.max(first.limit);
             return false;
         }
+        let apart = call.left_at.saturating_sub(first.left_at);
+        let difference = round_trip.abs_diff(first.round_trip);
+        if apart >= first.round_trip {
+            // Less is in flight by now. A delay near the target is a flood's usual one, and proves nothing.
+            return round_trip > self.target() * 3 / 2 && difference < self.deadline / CALM_SHARE;
+        }
         let is_confirmed = apart >= self.deadline / APART_SHARE && difference <= apart / 2;
-        self.surprise = (!is_confirmed).then_some(first);
+        let is_open = !is_confirmed && difference <= self.deadline / CROWDED_SHARE;
+        self.surprise = is_open.then_some(first);
         is_confirmed
     }
 

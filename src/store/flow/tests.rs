@@ -118,8 +118,18 @@ fn late_reply_never_raises_the_limit() {
 }
 
 #[test]
-fn short_hiccup_leaves_room_for_a_burst() {
+fn hiccup_leaves_room_for_a_burst() {
     assert!(after(&[(1, ms(0)), (1, ms(20))]).limit() >= BURST);
+    assert!(after(&[(1, ms(0)), (1, ms(70)), (1, ms(1))]).limit() >= BURST);
+}
+
+#[test]
+fn long_sudden_delay_is_taken_as_distance_if_the_next_call_takes_as_long() {
+    let quiet = |first, next| after(&[(1, ms(1)), (64, ms(first)), (20, ms(next))]).quiet();
+    assert_eq!(
+        [quiet(150, 151), quiet(150, 110), quiet(70, 70)],
+        [151, 1, 1].map(|it| Some(ms(it)))
+    );
 }
 
 #[test]

@@ -321,6 +321,22 @@ async fn breaker_closes_only_onto_a_connection_that_is_ready_for_checks() {
 }
 
 #[tokio::test]
+async fn reconnect_that_hangs_opens_the_breaker_though_its_checks_had_little_time_left() {
+    let (redis, rule) = (Redis::start(), rule("9/hour"));
+    let proxy = Proxy::to(redis.port).await;
+    let limiter = builder(OutagePolicy::refuse()).connect(proxy.url()).await.unwrap();
+    proxy.set(Mode::HoldReplies);
+    let break_the_connection = async {
+        tokio::time::sleep(DEADLINE / 3).await;
+        redis.freeze();
+        proxy.set(Mode::LoseReplies);
+    };
+    logs();
+    tokio::join!(join_all((0..1_000).map(|it| limiter.check(&rule, it))), break_the_connection);
+    eventually("the breaker", async || logs().contains("Redis is unavailable")).await;
+}
+
+#[tokio::test]
 async fn slot_that_redis_grants_after_the_deadline_is_freed_under_allow() {
     let (server, slots) = (SlowRedis::start().await, rule("1 concurrent"));
     let limiter = builder(OutagePolicy::allow()).connect(server.url()).await.unwrap();

@@ -186,7 +186,8 @@ impl<'a> Exchange<'a> {
     }
 
     /// Waits for `future`, and fails each job as its deadline passes. After the last, it goes on until
-    /// `patience` has passed since `started`, so as to learn what became of them.
+    /// `patience` has passed since `started`, so as to learn what became of them. It always waits for
+    /// long enough to tell whether the server is silent.
     async fn wait_for<F: Future + Unpin>(
         &mut self,
         mut future: F,
@@ -223,7 +224,7 @@ impl<'a> Exchange<'a> {
             }
             let next_deadline = self.next_deadline();
             self.timer.tend_queue(next_deadline.min(now + interval(timeout)));
-            if next_deadline == Duration::MAX && (waited >= patience || is_given_up) {
+            if next_deadline == Duration::MAX && (waited >= patience.max(timeout) || is_given_up) {
                 if !patience.is_zero() && !is_given_up {
                     self.connection.discard();
                 }

@@ -130,14 +130,21 @@ async fn debt_that_is_put_off_in_a_flood_still_holds_its_caller_back() {
 #[tokio::test]
 async fn check_soon_after_a_flood_does_not_wait_behind_its_callers_debts() {
     let (server, rule) = (SlowRedis::start().await, rule("1000/hour"));
-    let fleet = fleet(&server, 1, OutagePolicy::local()).await;
+    let builder = builder(OutagePolicy::local()).max_queue(100);
+    let fleet = [builder.connect(server.url()).await.unwrap()];
     server.limit_to(CAPACITY);
-    let flooded = offer(&fleet, &rule, 10 * CAPACITY, 20_000).await;
-    // Checks alone take half of the capacity. With a debt each, they would take more than all of it.
-    tokio::time::sleep(DEADLINE * 3 / 2).await;
-    let after = offer(&fleet, &rule, CAPACITY / 2, 20_000).await;
-    assert!(by_redis(&after) as usize >= after.len() * 99 / 100, "{}", by_redis(&after));
-    assert_eq!(counted(&server, &fleet).await, allowed(&flooded) + allowed(&after));
+    unconstrained(join_all((0..5_000).map(|caller| fleet[0].check(&rule, caller)))).await;
+    let is_note = |key: &String| key.contains(":note:");
+    eventually("the repayment", async || server.redis.keys().iter().any(is_note)).await;
+
+    // The background needs twenty seconds to reach all of these callers.
+    let mut without_debt = 0;
+    for caller in 4_950..5_000 {
+        let decision = fleet[0].check(&rule, caller).await.unwrap();
+        without_debt += u32::from(decision.outcomes()[0].remaining() == 999);
+    }
+    assert!(without_debt >= 25, "{without_debt}");
+    assert_eq!(counted(&server, &fleet).await, 5_050);
 }
 
 #[tokio::test]

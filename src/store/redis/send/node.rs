@@ -244,6 +244,7 @@ impl Node {
             node: self.clone(),
             runtime: runtime.clone(),
             state: WorkerState::Starting(thread),
+            has_last_connection: false,
         };
         // Boxed, since tokio copies a task several times.
         runtime.spawn(Box::pin(worker.run(gathers)));
@@ -343,6 +344,8 @@ struct Worker {
     node: Arc<Node>,
     runtime: Handle,
     state: WorkerState,
+    /// Its batch took the last of a pool's connections that was free.
+    has_last_connection: bool,
 }
 
 /// What the queue counts a worker for.
@@ -361,6 +364,10 @@ impl Worker {
         let mut round_trip = None;
         while let Some((jobs, connection)) = self.next_batch(round_trip) {
             round_trip = self.node.send(jobs, &connection, &self).await;
+            if self.has_last_connection {
+                // The tasks that it has just answered would otherwise wait for another call to return.
+                go_to_back_of_run_queue().await;
+            }
         }
     }
 
@@ -375,6 +382,7 @@ impl Worker {
             self.state = WorkerState::Sending(departure);
             (jobs, claim.connection)
         });
+        self.has_last_connection = queue.connections.are_all_busy();
         state.queued -= shed.len() + batch.as_ref().map_or(0, |(jobs, _)| jobs.len());
         if is_strained && state.shed_at.is_some_and(|at| at.elapsed() < AFTERMATH) {
             state.strained_at = Some(Instant::now());

@@ -216,6 +216,6 @@ impl Flow {
 
     /// Starts again from a low limit, since the server may have gone silent under too much work.
     pub(crate) fn back_off(&mut self) {
-        self.limit = self.limit.min(LIGHT_LOAD / 2);
+        (self.limit, self.surprise) = (self.limit.min(LIGHT_LOAD / 2), None);
     }
 }

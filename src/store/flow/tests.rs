@@ -124,6 +124,15 @@ fn hiccup_leaves_room_for_a_burst() {
 }
 
 #[test]
+fn late_reply_before_an_outage_was_no_hiccup() {
+    let mut flow = after(&[(1, ms(0)), (1, ms(70))]);
+    flow.back_off();
+    let call = flow.start(1, ms(1_000));
+    flow.finish(call, Some(ms(1)));
+    assert!(flow.limit() < LIGHT_LOAD, "{}", flow.limit());
+}
+
+#[test]
 fn long_sudden_delay_is_taken_as_distance_if_the_next_call_takes_as_long() {
     let quiet = |first, next| after(&[(1, ms(1)), (64, ms(first)), (20, ms(next))]).quiet();
     assert_eq!(

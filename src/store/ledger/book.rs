@@ -314,16 +314,18 @@ impl Book {
         let (moment, account) = (self.moment(), open(&mut accounts, target));
         let reading = account.read(target, moment.now);
         let used = reading.usage.used(&reading.limit, moment.now) + reading.limit.cost;
-        let room =
-            (reading.limit.capacity / 2).checked_sub(used).filter(|_| reading.passes(moment));
-        match (room, account.outbox_mut()) {
-            (None, _) => Room::Scarce,
-            (Some(room), Some(outbox)) if outbox.overtaken_by <= room => {
-                outbox.overtaken_by += reading.limit.cost;
-                Room::Ample
-            }
-            (Some(_), _) => Room::Claimed,
+        let half = reading.limit.capacity / 2;
+        if !reading.passes(moment) || used > half {
+            return Room::Scarce;
         }
+        let Some(outbox) = account.outbox_mut() else { return Room::Claimed };
+        // A check that has been decided since is in `used` as well, and must count only once.
+        let claimed = used.max(outbox.claimed + reading.limit.cost);
+        if claimed > half {
+            return Room::Claimed;
+        }
+        outbox.claimed = claimed;
+        Room::Ample
     }
 
     /// The accounts with something in their outbox. Only one shard is locked at a time.

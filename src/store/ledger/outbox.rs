@@ -31,8 +31,8 @@ pub(super) struct Outbox {
     progressed: Option<Instant>,
     /// Those in flight went by the limiter's own runtime, so a caller's check could overtake them.
     went_in_background: bool,
-    /// The cost of the checks that have gone to Redis ahead of it, since it last had a confirmation.
-    pub(super) overtaken_by: u64,
+    /// The usage once the checks that have overtaken it, since its last confirmation, are counted.
+    pub(super) claimed: u64,
 }
 
 /// One send of an adjustment.
@@ -219,7 +219,7 @@ impl Outbox {
     pub(super) fn remove(&mut self, id: u64) -> bool {
         let Some(index) = self.index_of(id) else { return false };
         self.adjustments.remove(index);
-        self.overtaken_by = 0;
+        self.claimed = 0;
         self.in_flight -= usize::from(index < self.in_flight);
         if index == 0 {
             self.progressed = Some(Instant::now());

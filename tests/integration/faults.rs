@@ -166,9 +166,9 @@ async fn refusing_instances_never_pass_the_quota_or_charge_twice() {
         assert!(
             caller.charged <= LIMIT && (admitted..=admitted + refused).contains(&caller.charged)
         );
-        assert!(
-            caller.count(|it| it.left.is_some() && !it.is_allowed) == 0 || caller.charged == LIMIT
-        );
+        // One that was answered late is refunded, perhaps after it has caused a denial.
+        let denied = caller.count(|it| it.left.is_some() && !it.is_allowed);
+        assert!(denied == 0 || admitted + refused >= LIMIT, "{admitted} and {refused} in doubt");
     }
 }
 

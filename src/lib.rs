@@ -34,8 +34,8 @@
 //!
 //! # Promises
 //!
-//! 1. **Never over.** While Redis answers and keeps its data, all instances together admit no more
-//!    than the quota.
+//! 1. **Never over.** While Redis answers every check and keeps its data, all instances together
+//!    admit no more than the quota.
 //! 2. **A denial is free.** It spends nothing, on any rule of its decision.
 //! 3. **One clock, Redis's.** An instance whose clock is an hour off shares the same windows.
 //! 4. **Bounded.** Every decision has a [deadline](RateLimiterBuilder::timeout), every Redis key
@@ -55,11 +55,11 @@
 //! # When Redis fails
 //!
 //! A check that Redis has not answered in 250 ms gets the [`OutagePolicy`], and later checks get it
-//! at once until Redis is back. By default, each instance goes on limiting by itself, from what Redis
-//! last said, and tells Redis afterwards what it admitted. A caller can then get up to the quota from
-//! each instance. The policy can instead allow everything, or refuse everything with 503. Operators'
-//! controls hold throughout. [Operations](manual::operations) has the details, and the cases in
-//! which usage goes uncounted.
+//! at once until Redis is back. So do the checks of a flood that Redis cannot take. By default, each
+//! instance goes on limiting by itself, from what Redis last said, and tells Redis afterwards what it
+//! admitted. A caller can then get up to the quota from each instance. The policy can instead allow
+//! everything, or refuse everything with 503. Operators' controls hold throughout.
+//! [Operations](manual::operations) has the details, and the cases in which usage goes uncounted.
 //!
 //! # Features
 //!

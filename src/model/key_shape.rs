@@ -4,6 +4,8 @@ use std::{fmt, sync::Arc};
 
 #[cfg(feature = "rule-file")]
 const MAX_PARTS: usize = 32;
+#[cfg(feature = "rule-file")]
+const MAX_CHOICES: usize = 32;
 
 /// Such as `bearer + route or ip + route`. Part of the stored format.
 ///
@@ -32,21 +34,32 @@ impl KeyShape {
         Self::new(format!("{self} or {other}"))
     }
 
-    /// As `and` for many. Past any sensible number of parts, it is the application's to know.
+    /// As `and` for many. Past any sensible number of parts or choices, it is the application's
+    /// to know.
     #[cfg(feature = "rule-file")]
-    pub(crate) fn all_of(parts: impl ExactSizeIterator<Item = Self>) -> Self {
-        Some(parts)
-            .filter(|parts| parts.len() <= MAX_PARTS)
-            .and_then(|parts| parts.reduce(|all, next| all.and(&next)))
-            .unwrap_or_else(Self::custom)
+    pub(crate) fn all_of(parts: impl Iterator<Item = Self>) -> Self {
+        let parts: Vec<Self> = parts.collect();
+        // Each part with a fallback at least doubles the choices.
+        let choices =
+            parts.iter().map(|part| part.choices().count()).fold(1, usize::saturating_mul);
+        if parts.len() > MAX_PARTS || choices > MAX_CHOICES {
+            return if choices > 1 { Self::custom_with_fallback() } else { Self::custom() };
+        }
+        parts.into_iter().reduce(|all, next| all.and(&next)).unwrap_or_else(Self::custom)
     }
 
     #[cfg(feature = "rule-file")]
     pub(crate) fn any_of(choices: impl ExactSizeIterator<Item = Self>) -> Self {
-        let any = Some(choices)
-            .filter(|choices| choices.len() <= MAX_PARTS)
-            .and_then(|choices| choices.reduce(|any, next| any.or(&next)));
-        any.unwrap_or_else(|| Self::custom().or(&Self::custom()))
+        Some(choices)
+            .filter(|choices| choices.len() <= MAX_CHOICES)
+            .and_then(|choices| choices.reduce(|any, next| any.or(&next)))
+            .unwrap_or_else(Self::custom_with_fallback)
+    }
+
+    /// Only under a shape with a fallback are a request's other keys looked up among the bans.
+    #[cfg(feature = "rule-file")]
+    fn custom_with_fallback() -> Self {
+        Self::custom().or(&Self::custom())
     }
 
     /// Whether a request can have more than one of its keys.

@@ -142,6 +142,27 @@ async fn ban_holds_under_a_fallback_key_and_an_unlimited_quota() {
 }
 
 #[tokio::test]
+async fn ban_holds_under_a_key_with_too_many_fallbacks_to_spell_out() {
+    let spelled_out = "bearer + bearer or bearer + ip or ip + bearer or ip + ip";
+    let too_many = "custom or custom";
+    for (parts, keyed_by) in [(2, spelled_out), (6, too_many), (32, too_many), (33, too_many)] {
+        let limiter = controlled(&clock(), "memory://").await;
+        let key = vec!["user"; parts].join(" + ");
+        let file = RuleFile::builder()
+            .key("user", BearerToken.or(PeerIp::new()))
+            .parse(&format!("[[rule]]\nname = 'a'\nkey = '{key}'\nquota = '9/day'"));
+        let app = app(file.unwrap().layer(&limiter));
+        let reaches = limiter.operator().reach(target(CLIENT), None).await.unwrap();
+        assert_eq!(reaches[0].keyed_by, keyed_by, "{parts}");
+        for status in [200, 403] {
+            let request = get("/").header("authorization", "Bearer any");
+            assert_eq!(send(&app, request).await.status, status, "{parts}");
+            limiter.operator().ban(target(CLIENT), HOUR, "").await.unwrap();
+        }
+    }
+}
+
+#[tokio::test]
 async fn override_holds_under_an_unlimited_plan() {
     let limiter = controlled(&clock(), "memory://").await;
     let text = "[[rule]]\nname = 'a'\nkey = 'ip'\nquota = { free = '9/day', staff = 'unlimited' }\ndefault_plan = 'free'";

@@ -35,7 +35,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.job }} has more checks than Redis can decide."
-          description: Redis works at its full rate, and the outage policy decides the rest. Run `rate-limit top`.
+          description: Redis decides what it can, and the outage policy decides the rest. Run `rate-limit top`.
           runbook: docs/on-call.md
 
       - alert: RateLimitRedisErrors

@@ -47,8 +47,8 @@
 //! 7. **An outage forgives nothing,** and invents nothing. Local limiting starts from what Redis last
 //!    told the instance. Afterwards Redis holds what was admitted and settled, and no lockout that
 //!    was not earned.
-//! 8. **A flood does not stop it.** Offered more than it can take, Redis goes on deciding at nearly
-//!    its full rate, and the outage policy answers the rest.
+//! 8. **A flood does not stop it.** Offered more than it can take, Redis keeps up most of its
+//!    full rate of decisions, and the outage policy answers the rest.
 //!
 //! Upgrades are safe too: your code keeps working, and old and new instances share their counts.
 //!

@@ -183,7 +183,7 @@ tests:
           - exp_labels: { severity: warning, job: api }
             exp_annotations:
               summary: api has more checks than Redis can decide.
-              description: Redis works at its full rate, and the outage policy decides the rest. Run `rate-limit top`.
+              description: Redis decides what it can, and the outage policy decides the rest. Run `rate-limit top`.
               runbook: docs/on-call.md
       - eval_time: 15m
         alertname: RateLimitRedisErrors

@@ -19,7 +19,7 @@ use crate::{
     store::{
         Action, CounterStore, Failure, Progress, QueuedAnswer, Reply,
         ledger::Ledger,
-        redis::{is_foreign_value, is_out_of_order, overloaded},
+        redis::{is_foreign_value, is_out_of_order},
     },
     tasks, telemetry,
 };
@@ -89,7 +89,7 @@ impl Decider {
     /// Decides what [`decide_at_once`](Self::decide_at_once) could not.
     pub(super) async fn ask_store(self: &Arc<Self>, action: Action, request: Request) -> Decision {
         let asked = self.denials.asked_at(&request, self.clock.now_us());
-        let decision = match self.submit(action, request).await {
+        let decision = match self.store.submit(action, request).await {
             Ok(outcomes) => Decision::new(outcomes, Source::Store, None),
             Err(failure) => return self.apply_outage_policy(action, failure),
         };
@@ -105,14 +105,6 @@ impl Decider {
             return Ruling::Exempt;
         }
         self.controls.as_ref().map_or(Ruling::AskTheStore, |controls| controls.apply(request))
-    }
-
-    /// Submits an action after whatever Redis must first be told of its counters.
-    pub(super) fn submit(&self, action: Action, request: Request) -> Reply {
-        if self.ledger.as_ref().is_some_and(|ledger| !ledger.send_before(action, &request)) {
-            return Reply::Ready(Some(Err(Failure::new(overloaded(), request, false))));
-        }
-        self.store.submit(action, request)
     }
 
     pub(super) fn apply_outage_policy(
@@ -277,7 +269,7 @@ impl Decider {
     ) -> impl Future<Output = Result<(), Error>> + Send + use<> {
         self.leases.forget(check);
         self.adjust_locally(Action::Reset, check);
-        let reply = self.submit(Action::Reset, check.clone().into());
+        let reply = self.store.submit(Action::Reset, check.clone().into());
         let reset = self.forget_denials(check.counter_hash, Some(reply));
         self.heads.wake(check.counter_hash);
         reset
@@ -319,7 +311,7 @@ impl LeaseOrder {
     async fn place(mut self) {
         let decider = &self.decider;
         let sent_us = decider.clock.now_us();
-        let answer = decider.submit(Action::Charge, self.check.clone().into()).await;
+        let answer = decider.store.submit(Action::Charge, self.check.clone().into()).await;
         if let Some(outcome) = answer.as_ref().ok().and_then(|answer| answer.first()) {
             decider.leases.finish_order(&self.check, Some(outcome), sent_us);
             self.is_stocked = true;

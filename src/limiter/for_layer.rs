@@ -136,7 +136,7 @@ impl RateLimiter {
         };
         let request = checks.iter().zip(controlled.iter()).map(with_own_count);
         let request = request.collect::<Result<_, crate::Error>>()?;
-        let read = self.0.decider.submit(Action::Peek, request).await;
+        let read = self.0.decider.store.submit(Action::Peek, request).await;
         let mut outcomes = read.map_err(|failure| failure.error)?;
         for (outcome, check) in outcomes.iter_mut().zip(controlled.iter()) {
             if is_banned {

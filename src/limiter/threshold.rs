@@ -42,7 +42,7 @@ impl Decider {
 
     /// With no controls and no outage policy. `None` if the store fails.
     async fn ask_store_directly(&self, action: Action, check: Check) -> Option<Outcome> {
-        let answer = match self.submit(action, check.into()).await {
+        let answer = match self.store.submit(action, check.into()).await {
             Ok(answer) => answer,
             // If Redis has run a charge that timed out, no other instance will tell.
             Err(mut failure) => failure.late.pop()?.await.0.ok()?,

@@ -26,6 +26,8 @@ pub(crate) trait CounterStore: Send + Sync {
     /// The reply comes by the deadline. The reply to a charge or peek must be polled straight away,
     /// since its future may be what makes the call. Dropping it withdraws a request that has not
     /// been sent yet. Any other action goes ahead by itself.
+    ///
+    /// The store first hears of what this instance's [`ledger`] holds for the same counters.
     fn submit(&self, action: Action, request: Request) -> Reply;
 
     /// Makes sure that the store can count.

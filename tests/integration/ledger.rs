@@ -268,6 +268,56 @@ async fn denial_across_shards_is_free_even_if_the_queue_is_full() {
     assert_eq!(used(&limiter, Check::new(&roomy, &first)).await, 0);
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn check_that_is_made_just_as_redis_comes_back_does_not_overtake_a_block() {
+    let (redis, login) = (Redis::start(), rule("9/hour").with_lockout(ms(HOUR)).unwrap());
+    let instance = Instance::new(&redis, on(&clock()).on_outage(OutagePolicy::refuse())).await;
+    for caller in 0..20 {
+        instance.lose_redis().await;
+        instance.limiter.block(&login, caller, ms(HOUR)).await.unwrap_err();
+        instance.proxy.set(Mode::Pass);
+        // With no pause between them, some check is under way at the moment that the breaker closes.
+        let first_from_redis = async {
+            loop {
+                let decision = instance.limiter.check(&login, caller).await.unwrap();
+                if decision.source() == Source::Store {
+                    break decision;
+                }
+            }
+        };
+        let decision = tokio::time::timeout(ms(60_000), first_from_redis).await.unwrap();
+        assert_eq!(decision.outcomes()[0].denial(), Some(Denial::Blocked), "{caller}");
+    }
+}
+
+#[tokio::test]
+async fn check_does_not_overtake_a_block_on_a_shard_that_came_back_while_another_was_asked() {
+    let cluster = Cluster::start().await;
+    let proxies = Proxy::to_each(&[0, 1, 2].map(|shard| cluster.nodes[shard].port)).await;
+    let url = proxies[0].url().replace("redis", "redis+cluster");
+    let limiter = on(&clock()).connect(url).await.unwrap();
+    let (first, second) = (cluster.key_on(0), cluster.key_on(1));
+    let login = rule("9/hour").with_lockout(ms(HOUR)).unwrap();
+
+    proxies[1].set(Mode::Cut);
+    eventually("the outage", async || limiter.health().await.is_err()).await;
+    limiter.block(&login, &second, ms(HOUR)).await.unwrap_err();
+    proxies[0].set(Mode::HoldReplies);
+    cluster.nodes[0].reset_calls();
+    let checks = [Check::new(&login, &first), Check::new(&login, &second)];
+    let mut checking = Box::pin(limiter.check_all(checks));
+    let first_shard = eventually("the first shard", async || cluster.nodes[0].calls("evalsha") > 0);
+    tokio::select! {
+        _ = &mut checking => panic!("the first shard's reply was not held"),
+        () = first_shard => proxies[1].set(Mode::Pass),
+    }
+    recovered(&limiter, &second).await;
+    proxies[0].set(Mode::Pass);
+    let decision = checking.await.unwrap();
+    assert_eq!(decision.source(), Source::Store);
+    assert_eq!(decision.outcomes()[1].denial(), Some(Denial::Blocked));
+}
+
 #[tokio::test]
 async fn remembered_denial_never_admits_when_the_clock_steps_back() {
     let (redis, clock, rule) = (Redis::start(), clock(), rule("1/500ms"));

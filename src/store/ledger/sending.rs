@@ -28,20 +28,26 @@ pub(crate) struct Ticket {
 
 impl Ledger {
     /// Queues what is unsent for the counters of `request`, so that Redis hears of it first.
-    /// Returns `false` if Redis must not be asked, and the instance must decide.
+    /// Returns `false` if Redis must not be asked, and the instance must decide. `request` may be
+    /// one shard's part of a request, and `rule_set` is that of the whole.
     ///
     /// If each check of a flood brought its debts along, Redis would decide a fraction as many, and
     /// the checks after a flood would start the next. So during and just after an overload, a check
     /// may overtake its debts while its caller is under half its quota. Past that, Redis could give
     /// away room that is owed: the debts are then sent first or, in an overload, Redis is not
     /// asked.
-    pub(crate) fn send_before(self: &Arc<Self>, action: Action, request: &Request) -> bool {
+    pub(crate) fn send_before(
+        self: &Arc<Self>,
+        action: Action,
+        request: &Request,
+        rule_set: u64,
+    ) -> bool {
         if self.unconfirmed.load(SeqCst) == 0 {
             return true;
         }
         let mut may_ask = true;
         for check in request.iter().filter(|check| self.owes(check.counter_hash)) {
-            let condition = self.condition(check, Some(request.rule_set()));
+            let condition = self.condition(check, Some(rule_set));
             let is_strained = matches!(
                 condition,
                 Condition::Overloaded | Condition::Up { is_recovering: true, .. }

@@ -24,7 +24,7 @@ pub(crate) use self::connect::{
     settings::{Endpoint, GRACE_MS, Settings},
     url::{Backend, Tls},
 };
-pub(crate) use self::errors::{is_foreign_value, is_out_of_order, overloaded};
+pub(crate) use self::errors::{is_foreign_value, is_out_of_order};
 use self::{
     connect::{connector::Connector, sentinel::Sentinels, server::Server},
     route::cluster::{Cluster, hash_slot},

@@ -5,7 +5,10 @@ mod outlet;
 mod worker;
 
 use std::{
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -71,6 +74,9 @@ pub(crate) struct Node {
     pub(crate) breaker_gauge: Flag,
     probed: Probed,
     state: Mutex<NodeState>,
+    /// Goes up whenever adjustments may have been turned away: at a refusal, and as the breaker opens
+    /// or closes. It changes only while `state` is locked.
+    interruptions: AtomicU64,
     warnings: Throttle,
     overload_warnings: Throttle,
 }
@@ -114,6 +120,7 @@ impl Node {
             breaker_gauge,
             probed: Probed::default(),
             state: Mutex::default(),
+            interruptions: 0.into(),
             warnings: Throttle::default(),
             overload_warnings: Throttle::default(),
         })
@@ -137,12 +144,13 @@ impl Node {
             job.fail(&runtime_ended(), Duration::ZERO);
             return None;
         };
-        let mut state = self.state.lock();
-        if let Some(error) = self.refusal(&state, &job) {
-            drop(state);
-            job.fail(&error, Duration::ZERO);
-            return None;
-        }
+        let mut state = match self.admit(&job) {
+            Ok(state) => state,
+            Err(error) => {
+                job.fail(&error, Duration::ZERO);
+                return None;
+            }
+        };
 
         let checks: usize = state.outlets.iter().map(|outlet| outlet.queue.checks()).sum();
         let outlet = self.open_outlet(&mut state, &runtime);
@@ -158,6 +166,30 @@ impl Node {
         }
         self.dispatch(state, &runtime);
         None
+    }
+
+    /// Queues the adjustments that `job` must follow, and gives the locked state in which to queue
+    /// the job itself.
+    ///
+    /// The ledger cannot be called under the lock, so the adjustments may be turned away at one
+    /// moment and the job be welcome at the next. They are then offered again.
+    fn admit(&self, job: &Job) -> Result<MutexGuard<'_, NodeState>, Error> {
+        let ledger = &self.server.settings.ledger;
+        let is_from_ledger = job.ticket.is_some();
+        loop {
+            let interruptions = self.interruptions.load(Relaxed);
+            if !is_from_ledger && !ledger.send_before(job.action, &job.request, job.rule_set) {
+                return Err(errors::overloaded());
+            }
+            let state = self.state.lock();
+            if let Some(error) = self.refusal(&state, job) {
+                self.interruptions.fetch_add(is_from_ledger.into(), Relaxed);
+                return Err(error);
+            }
+            if is_from_ledger || self.interruptions.load(Relaxed) == interruptions {
+                return Ok(state);
+            }
+        }
     }
 
     /// Why `job` must fail at once, if it must. None of these counts as shedding, or starts an overload.
@@ -277,6 +309,7 @@ impl Node {
     fn set_outage(&self, outage: Option<Error>) -> bool {
         let mut state = self.state.lock();
         let was_down = std::mem::replace(&mut state.outage, outage.clone()).is_some();
+        self.interruptions.fetch_add(1, Relaxed);
         if let Some(error) = &outage {
             let jobs: Vec<Job> = state.outlets.iter_mut().flat_map(Outlet::restart).collect();
             drop(state);

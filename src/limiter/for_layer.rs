@@ -155,8 +155,8 @@ impl RateLimiter {
     }
 
     #[cfg(feature = "rule-file")]
-    pub(crate) fn list_file(&self, has_rule: Arc<super::listing::HasRule>) {
-        self.0.decider.listing.add_file(has_rule);
+    pub(crate) fn list_file(&self, file: std::sync::Weak<dyn super::ListedFile>) {
+        self.0.decider.listing.add_file(file);
     }
 }
 

@@ -6,13 +6,16 @@ use parking_lot::RwLock;
 
 use crate::{controls::RuleList, telemetry::Throttle};
 
-/// Tells whether a rules file has a rule of this name at present. `None` once the file is dropped.
-pub(crate) type HasRule = dyn Fn(&str) -> Option<bool> + Send + Sync;
+/// A rules file, as its limiter knows it.
+pub(crate) trait ListedFile: Send + Sync {
+    /// Whether it has a rule of this name at present.
+    fn has_rule(&self, name: &str) -> bool;
+}
 
 #[derive(Default)]
 pub(super) struct Listing {
     in_code: RwLock<Vec<Weak<RuleList>>>,
-    files: RwLock<Vec<Arc<HasRule>>>,
+    files: RwLock<Vec<Weak<dyn ListedFile>>>,
     warnings: Throttle,
 }
 
@@ -24,17 +27,17 @@ impl Listing {
     }
 
     #[cfg(feature = "rule-file")]
-    pub(super) fn add_file(&self, has_rule: Arc<HasRule>) {
+    pub(super) fn add_file(&self, file: Weak<dyn ListedFile>) {
         let mut files = self.files.write();
-        files.retain(|file| file("").is_some());
-        files.push(has_rule);
+        files.retain(|file| file.strong_count() > 0);
+        files.push(file);
     }
 
     /// Whether code may name this rule for a request that has not met it. With a rules file it may
     /// name any, since an edit of the file must not break a handler.
     pub(super) fn allows(&self, name: &str) -> bool {
         let files = self.files.read();
-        if files.iter().any(|has_rule| has_rule(name) == Some(true)) {
+        if files.iter().filter_map(Weak::upgrade).any(|file| file.has_rule(name)) {
             return true;
         }
         let has_rule = |list: Arc<RuleList>| list().iter().any(|it| it.rule.name() == name);

@@ -21,6 +21,8 @@ mod table;
 mod threshold;
 mod waiting;
 
+#[cfg(feature = "rule-file")]
+pub(crate) use self::listing::ListedFile;
 pub use self::{
     builder::RateLimiterBuilder,
     meter::Meter,

@@ -50,7 +50,7 @@ pub use self::{
 };
 use crate::{
     key::KeyExtractor,
-    limiter::{IntoLimiter, RateLimiter},
+    limiter::{IntoLimiter, ListedFile, RateLimiter},
     middleware::RedisRateLimitLayer,
     model::{Error, Rule},
     telemetry,
@@ -66,6 +66,12 @@ struct Shared {
     rules: ArcSwap<RuleSet>,
     /// The limiter of the layer that was made last.
     limiter: ArcSwap<LayersLimiter>,
+}
+
+impl ListedFile for Shared {
+    fn has_rule(&self, name: &str) -> bool {
+        self.rules.load().entries.iter().any(|rule| rule.name == name)
+    }
 }
 
 /// Registers the keys, numbers, plans and billing dates that a [`RuleFile`] may name.
@@ -172,10 +178,7 @@ impl RuleFile {
         let file = self.clone();
         let limiter: RateLimiter = limiter.into();
         self.0.limiter.store(LayersLimiter::of(&limiter).into());
-        let shared = Arc::downgrade(&self.0);
-        limiter.list_file(Arc::new(move |name| {
-            Some(shared.upgrade()?.rules.load().entries.iter().any(|rule| rule.name == name))
-        }));
+        limiter.list_file(Arc::<Shared>::downgrade(&self.0));
         RedisRateLimitLayer::with_chooser(
             limiter.clone(),
             Arc::new(move |request| {

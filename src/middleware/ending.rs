@@ -104,8 +104,9 @@ impl<'a> Ending<'a> {
 }
 
 /// What stays charged of `check`, for a request of which only the status and a figure are known.
+/// There is no `status` if the client left before the response. `figure` is what the rule's `settle` names.
 #[cfg(feature = "rule-file")]
-pub(crate) fn final_cost(check: &Check, status: Option<StatusCode>, figure: Option<u64>) -> u64 {
+pub fn final_cost(check: &Check, status: Option<StatusCode>, figure: Option<u64>) -> u64 {
     let head = bare_head(status.unwrap_or_default());
     let ending = match status {
         None => Ending::Dropped,

@@ -14,12 +14,11 @@ mod plan;
 mod service;
 mod settling;
 
+#[cfg(feature = "rule-file")]
+pub(crate) use self::caller::{Caller, MissingKeys};
+#[cfg(feature = "rule-file")]
+pub use self::ending::final_cost;
 pub use self::{
     body::ResponseBody, config::Served, future::ResponseFuture, headers::HeaderStyle,
     layer::RedisRateLimitLayer, plan::Plan, service::RedisRateLimit,
-};
-#[cfg(feature = "rule-file")]
-pub(crate) use self::{
-    caller::{Caller, MissingKeys},
-    ending::final_cost,
 };

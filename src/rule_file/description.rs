@@ -1,4 +1,4 @@
-//! What the file says, for tools such as the `rate-limit` command.
+//! What the file says, for the `rate-limit` command.
 
 use std::net::IpAddr;
 
@@ -74,6 +74,7 @@ pub enum Need {
 
 impl RuleFile {
     /// The rules that are in force, and what they need.
+    #[doc(hidden)]
     pub fn describe(&self) -> Description {
         let set = self.0.rules.load();
         let of_exemptions = set.exemptions.iter().flat_map(|it| needs_of_filter(&it.filter, &set));

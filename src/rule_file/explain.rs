@@ -1,10 +1,9 @@
 //! Says what the file would do with a request, without counting it.
 
-use http::{StatusCode, request::Parts};
+use http::request::Parts;
 
 use super::{Application, compiled_rule::CompiledRule, keys::Matched, rule_set::RuleSet};
 use crate::{
-    middleware::final_cost,
     model::{Check, Key, RealCost, Rule},
     rejection::Rejection,
 };
@@ -42,16 +41,11 @@ pub struct Match {
 
 impl Match {
     /// The check that the layer makes. `None` if the plan is unlimited, or the key is missing.
+    #[doc(hidden)]
     pub fn check(&self) -> Option<Check> {
         let mut check = Check::new(self.rule.as_ref()?, self.key.as_ref().ok()?);
         check.set_price(self.cost);
         Some(check)
-    }
-
-    /// What stays charged of such a `check` [once its request has ended](crate::manual::gateways#how-a-request-ends).
-    /// There is no `status` if the client left before the response. `figure` is what the rule's `settle` names.
-    pub fn final_cost(check: &Check, status: Option<StatusCode>, figure: Option<u64>) -> u64 {
-        final_cost(check, status, figure)
     }
 }
 

@@ -39,14 +39,11 @@ use std::{fmt, path::Path, sync::Arc, time::SystemTime};
 use arc_swap::ArcSwap;
 use http::request::Parts;
 
+pub use self::explain::{Explanation, Match};
 use self::{
     application::{Application, Lookup, Plans, RegisteredKey},
     handler::LayersLimiter,
     rule_set::RuleSet,
-};
-pub use self::{
-    description::{Description, Need, RuleDescription},
-    explain::{Explanation, Match},
 };
 use crate::{
     key::KeyExtractor,
@@ -54,6 +51,14 @@ use crate::{
     middleware::RedisRateLimitLayer,
     model::{Error, Rule},
     telemetry,
+};
+
+// What is hidden in this module is for the `rate-limit` command alone, which asks for exactly this
+// version of the library.
+#[doc(hidden)]
+pub use {
+    self::description::{Description, Need, RuleDescription},
+    crate::middleware::final_cost,
 };
 
 /// The rules that are in force. A cheap handle: clones, and the layers made from them, all see a
@@ -126,6 +131,7 @@ impl RuleFileBuilder {
 
     /// For a tool that reads the file of some other application. The file may then name any key, number
     /// or plan, and `text_of` gives a request's value for the name of a key or a number.
+    #[doc(hidden)]
     pub fn any_name(
         mut self,
         text_of: impl Fn(&str, &Parts) -> Option<String> + Send + Sync + 'static,

@@ -12,7 +12,7 @@ use http::request::Parts;
 use jiff::tz::TimeZone;
 use tower_redis_rate_limit::{
     Algorithm, Check, RateLimiter, Rule, Rules, TestClock,
-    rule_file::{Match, Need, RuleFile},
+    rule_file::{Match, Need, RuleFile, final_cost},
 };
 
 use super::{
@@ -132,7 +132,7 @@ impl<'a> Demand<'a> {
             };
             let figure =
                 facts.real_cost.as_ref().and_then(|it| Supplied::get(request, it)?.parse().ok());
-            let final_cost = Match::final_cost(&check, entry.status, figure);
+            let final_cost = final_cost(&check, entry.status, figure);
 
             // A caller with a count of its own goes with a plan of the same period.
             let likeness = |it: &&mut Peaks| {

@@ -9,19 +9,15 @@ use super::{
 };
 use crate::{
     controls::{
-        control::{or_every_rule, time_at},
+        control::or_every_rule,
         data::OperatorData,
         log::{self, NewEntry},
-        published::{self, LOCKOUTS, Sighting},
         record::{self, Record},
-        relation, top,
+        top,
     },
     limiter::RateLimiter,
-    model::{Denial, Error, Key, Quota, Rule, span_ms},
+    model::{Error, Key, Rule, span_ms},
 };
-
-/// A log entry names the usage of so many counters at most, those with the longest periods first.
-const MAX_LOGGED_COUNTERS: usize = 20;
 
 /// Reads and changes what every instance with the same Redis and prefix does.
 ///
@@ -35,7 +31,7 @@ const MAX_LOGGED_COUNTERS: usize = 20;
 #[derive(Clone, Debug)]
 pub struct Operator {
     pub(super) limiter: RateLimiter,
-    actor: String,
+    pub(super) actor: String,
     scope: Scope,
 }
 
@@ -310,14 +306,14 @@ impl Operator {
         self.limiter.operator_data()
     }
 
-    fn target(&self, target: impl Into<Target>) -> Result<Target, Error> {
+    pub(super) fn target(&self, target: impl Into<Target>) -> Result<Target, Error> {
         match &self.scope {
             Scope::Key(name) => target.into().by_key(Some(name)),
             Scope::Unsaid | Scope::AnyKey => Ok(target.into()),
         }
     }
 
-    fn refuse_ambiguous(&self, catalog: &Catalog, target: &Target) -> Result<(), Error> {
+    pub(super) fn refuse_ambiguous(&self, catalog: &Catalog, target: &Target) -> Result<(), Error> {
         match self.scope {
             Scope::Unsaid => reach::refuse_ambiguous(catalog, target),
             Scope::Key(_) | Scope::AnyKey => Ok(()),
@@ -325,7 +321,7 @@ impl Operator {
     }
 
     /// The rules, or those of one name, and the store's time.
-    async fn catalog(&self, name: Option<&str>) -> Result<(Catalog, u64), Error> {
+    pub(super) async fn catalog(&self, name: Option<&str>) -> Result<(Catalog, u64), Error> {
         // This instance's own rules and callers show at once, and not after its next pause.
         if let Some(controls) = self.limiter.controls() {
             controls.catch_up().await?;
@@ -340,160 +336,7 @@ impl Operator {
         Ok(records.into_iter().filter(|record| record.ends() > now).collect())
     }
 
-    /// Sets a control, or with no span lifts it. Gives whether one of its name was in force before.
-    async fn change(
-        &self,
-        target: Target,
-        effect: Effect,
-        span_ms: Option<u64>,
-        reason: &str,
-    ) -> Result<bool, Error> {
-        log::check_texts(&self.actor, reason)?;
-        let is_for_addresses = matches!(effect, Effect::Ban | Effect::Exemption { .. });
-        let target = if is_for_addresses { target.widened() } else { target };
-        let periods =
-            if span_ms.is_some() { self.periods_for(&target, &effect).await? } else { Vec::new() };
-        let now = self.store().now().await?;
-        let (actor, until) = (self.actor.clone(), time_at(span_ms.map_or(0, |span| now + span)));
-        let control = Control { target, effect, until, actor, reason: reason.to_owned() };
-        let what = match span_ms.map(Duration::from_millis) {
-            Some(span) => format!("{} for {}", control.setting(), humantime::format_duration(span)),
-            None => control.lifting(),
-        };
-        let replaced =
-            record::write(self.store(), &Record::new(control, periods, now), now).await?;
-        if replaced.is_some() || span_ms.is_some() {
-            let before = replaced.as_ref().map(|old| {
-                format!(
-                    "{} until {}, by {}",
-                    old.setting(),
-                    humantime::format_rfc3339_seconds(old.until),
-                    old.actor
-                )
-            });
-            self.write_log(now, &what, reason, &before.unwrap_or_default()).await?;
-        }
-        if let Some(controls) = self.limiter.controls() {
-            controls.catch_up().await?;
-        }
-        Ok(replaced.is_some())
-    }
-
-    /// Makes sure that the effect suits its target and rule. For an override, gives the periods that it is for.
-    async fn periods_for(&self, target: &Target, effect: &Effect) -> Result<Vec<u64>, Error> {
-        let (name, count) = match effect {
-            Effect::Ban => (None, None),
-            Effect::Exemption { rule } => (rule.as_deref(), None),
-            Effect::Pause { rule } => (Some(&**rule), None),
-            Effect::Override { rule, count } | Effect::Extra { rule, count } => {
-                (Some(&**rule), Some(*count))
-            }
-        };
-        let ((catalog, now), mut periods) = (self.catalog(name).await?, Vec::new());
-        let (Some(count), Some(key)) = (count, target.key()) else {
-            return self.refuse_ambiguous(&catalog, target).map(|()| periods);
-        };
-        // An override is for a counter, so it is stored with no key's name.
-        let (named, mut parts) =
-            (self.target(key.clone())?, catalog.0.iter().flat_map(|it| it.listed.shape.parts()));
-        if !parts.any(|part| relation::is_named(part, &named)) {
-            return Err(Error::invalid(format_args!(
-                "the rule has no key such as {}",
-                named.in_words()
-            )));
-        }
-        // That is the caller's own plan if it is known, and otherwise every plan.
-        let located = lookup::of_caller(self.store(), &catalog, target, now).await?;
-        let is_own = |it: &&Located| it.check.key == key && it.has_profile;
-        let mut rules: Vec<Rule> =
-            located.iter().filter(is_own).map(|it| it.check.rule.clone()).collect();
-        if rules.is_empty() {
-            rules = catalog.rules();
-        }
-        let cost = catalog.0.iter().map(|entry| entry.listed.cost).min().unwrap_or(1);
-        for rule in rules {
-            let own = if matches!(effect, Effect::Extra { .. }) { rule.quota().count() } else { 0 };
-            let quota = rule
-                .overridden(own.saturating_add(count).min(count.max(Quota::MAX_COUNT)))?
-                .quota();
-            if (1..cost).contains(&quota.capacity()) {
-                return Err(rule.refusal(&format!(
-                    "a request costs {cost}, which can never fit {quota}; raise the count, or to deny all, give 0"
-                )));
-            }
-            periods.push(rule.quota().period_ms());
-        }
-        periods.sort_unstable();
-        periods.dedup();
-        Ok(periods)
-    }
-
-    /// Those of `located` that have a lockout, whatever controls may hide it, each counter once.
-    async fn locked_out(
-        &self,
-        mut located: Vec<Located>,
-        now: u64,
-    ) -> Result<Vec<(Located, Standing)>, Error> {
-        located.dedup_by_key(|it| it.check.counter_hash);
-        let standings = standing::look(self.store(), &located, &[], now).await;
-        let standings: Vec<Standing> = standings.into_iter().collect::<Result<_, _>>()?;
-        Ok(located
-            .into_iter()
-            .zip(standings)
-            .filter(|(_, it)| it.denial == Some(Denial::LockedOut))
-            .collect())
-    }
-
-    async fn unlock_among(
-        &self,
-        located: Vec<Located>,
-        what: &str,
-        reason: &str,
-        now: u64,
-    ) -> Result<Vec<Standing>, Error> {
-        log::check_texts(&self.actor, reason)?;
-        let (located, standings): (Vec<_>, Vec<_>) =
-            self.locked_out(located, now).await?.into_iter().unzip();
-        if !located.is_empty() {
-            self.erase(&located, &standings, what, reason, now).await?;
-            // They make room in the list for lockouts that it could not hold.
-            let ended =
-                located.iter().map(|it| (Sighting::write(&it.check.rule, &it.check.key), 0));
-            self.store().write(published::sightings(LOCKOUTS, ended.collect())).await?;
-        }
-        Ok(standings)
-    }
-
-    /// Resets each of `located`. Their usage is logged even if some fail, since others may be gone.
-    async fn erase(
-        &self,
-        located: &[Located],
-        before: &[Standing],
-        what: &str,
-        reason: &str,
-        now: u64,
-    ) -> Result<(), Error> {
-        let mut result = Ok(());
-        for some in located.chunks(lookup::READS_AT_ONCE) {
-            let resets = some.iter().map(|it| self.limiter.reset_all([it.check.clone()]));
-            result = futures_util::future::join_all(resets).await.into_iter().collect();
-            if result.is_err() {
-                break;
-            }
-        }
-        let mut before: Vec<&Standing> = before.iter().collect();
-        before.sort_by_key(|standing| std::cmp::Reverse(standing.rule.quota().period()));
-        let mut usage: Vec<String> =
-            before.iter().take(MAX_LOGGED_COUNTERS).map(|it| it.usage()).collect();
-        if before.len() > usage.len() {
-            usage.push(format!("and {} more", before.len() - usage.len()));
-        }
-        let what =
-            if result.is_ok() { what.to_owned() } else { format!("{what}, which failed part way") };
-        result.and(self.write_log(now, &what, reason, &usage.join("; ")).await)
-    }
-
-    async fn write_log(
+    pub(super) async fn write_log(
         &self,
         now: u64,
         what: &str,

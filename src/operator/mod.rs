@@ -19,7 +19,9 @@
 
 mod api;
 mod catalog;
+mod changing;
 mod doctor;
+mod erasing;
 mod lookup;
 mod reach;
 mod standing;

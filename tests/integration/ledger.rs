@@ -319,6 +319,26 @@ async fn check_does_not_overtake_a_block_on_a_shard_that_came_back_while_another
 }
 
 #[tokio::test]
+async fn check_does_not_overtake_a_block_that_waits_for_the_same_new_connection() {
+    let (redis, login) = (Redis::start(), rule("9/hour").with_lockout(ms(HOUR)).unwrap());
+    let Instance { proxy, limiter } = Instance::new(&redis, on(&clock())).await;
+    assert_eq!(denial(&limiter, &login).await, None);
+    proxy.set(Mode::Cut);
+    eventually("the hang-up", async || redis.run::<String>("CLIENT LIST").lines().count() == 1)
+        .await;
+    settle_tasks().await;
+
+    proxy.set(Mode::HoldReplies);
+    assert!(limiter.block(&login, "alice", ms(HOUR)).now_or_never().is_none());
+    settle_tasks().await;
+    let mut peeking = Box::pin(denial(&limiter, &login));
+    assert!((&mut peeking).now_or_never().is_none());
+    settle_tasks().await;
+    proxy.set(Mode::Pass);
+    assert_eq!(peeking.await, Some(Denial::Blocked));
+}
+
+#[tokio::test]
 async fn remembered_denial_never_admits_when_the_clock_steps_back() {
     let (redis, clock, rule) = (Redis::start(), clock(), rule("1/500ms"));
     let Instance { proxy, limiter } =

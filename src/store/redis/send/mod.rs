@@ -17,3 +17,4 @@ mod reply;
 pub(crate) mod script;
 pub(crate) mod split;
 mod totals;
+mod turns;

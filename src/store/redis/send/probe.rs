@@ -9,6 +9,7 @@ use tokio::time::Instant;
 use super::{
     exchange::{Detour, Exchange, Host, Interruption},
     job::Job,
+    turns::Turn,
 };
 use crate::{
     model::{Check, Error, Key, Quota, Rule},
@@ -42,7 +43,8 @@ pub(super) async fn probe(
     // Learning the time and loading the script can each take a round trip of their own.
     let (job, _reply) = Job::new(Action::Debit, check.into(), connect_timeout.min(3 * timeout));
     let clock = Mutex::new(RunningClock::new(timeout));
-    let mut exchange = Exchange::new(server, connection, vec![job], Patience::Full, &clock);
+    let mut exchange =
+        Exchange::new(server, connection, Turn::default(), vec![job], Patience::Full, &clock);
     match exchange.run().await {
         Err(
             Interruption::Transient(error)

@@ -5,7 +5,7 @@
 
 mod replies;
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{future::poll_fn, pin::pin, sync::Arc, time::Duration};
 
 use foldhash::HashSet;
 use redis::{Cmd, Pipeline, RedisResult, ServerError, Value, aio::MultiplexedConnection};
@@ -17,6 +17,7 @@ use super::{
     command::{Command, Declared},
     job::Job,
     totals::Totals,
+    turns::Turn,
 };
 use crate::{
     model::Error,
@@ -59,6 +60,8 @@ pub(super) trait Host: Sync {
 pub(super) struct Exchange<'a> {
     server: &'a Server,
     connection: &'a Arc<Connection>,
+    /// Given up with the first call.
+    turn: Turn,
     host: &'a dyn Host,
     patience: Patience,
     now: Duration,
@@ -105,6 +108,7 @@ impl<'a> Exchange<'a> {
     pub(super) fn new(
         server: &'a Server,
         connection: &'a Arc<Connection>,
+        turn: Turn,
         jobs: Vec<Job>,
         patience: Patience,
         host: &'a dyn Host,
@@ -112,6 +116,7 @@ impl<'a> Exchange<'a> {
         Self {
             server,
             connection,
+            turn,
             host,
             patience,
             now: host.beat(),
@@ -134,9 +139,9 @@ impl<'a> Exchange<'a> {
         while !self.calls.is_empty() {
             self.host.take_over(&mut self.detours, &mut self.declined);
             let mut connection = match self.connection.current_if_alive() {
-                Some(connection) => connection,
+                Some(connection) if self.turn.has_come() => connection,
                 // Boxing what is rare keeps each worker's task small.
-                None => Box::pin(self.connect()).await?,
+                _ => Box::pin(self.connect()).await?,
             };
             self.drop_unwanted();
             self.split_calls();
@@ -166,10 +171,15 @@ impl<'a> Exchange<'a> {
         self.now = self.now.max(self.host.beat());
     }
 
+    /// Waits for the batch's turn, and for the connection to open.
     async fn connect(&mut self) -> Result<MultiplexedConnection, Interruption> {
         let timeout = self.server.settings.timeout;
         let started = self.now;
-        let mut connecting = pin!(self.connection.get());
+        let (turn, connection) = (self.turn.wait(), self.connection);
+        let mut connecting = pin!(async {
+            turn.await;
+            connection.get().await
+        });
         loop {
             if let Some(result) = self.wait(&mut connecting, started).await {
                 self.beat();
@@ -199,7 +209,14 @@ impl<'a> Exchange<'a> {
         self.sent_event = self.server.settings.ledger.next_event();
         let commands = self.commands(&batches, timing);
         self.calls.iter_mut().flatten().for_each(|job| job.may_have_run = true);
-        let replies = self.wait_for_replies(pin!(send(connection, commands)), generation).await?;
+        let mut turn = Some(std::mem::take(&mut self.turn));
+        let mut sending = pin!(send(connection, commands));
+        // The first poll hands the commands to the connection.
+        let replies = poll_fn(|cx| {
+            let _turn = turn.take();
+            sending.as_mut().poll(cx)
+        });
+        let replies = self.wait_for_replies(replies, generation).await?;
 
         self.server.record_answer();
         self.beat();

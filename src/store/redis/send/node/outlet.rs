@@ -25,6 +25,7 @@ use crate::store::redis::{
         connections::{Connections, Probed},
         job::Job,
         queue::{Departure, Queue},
+        turns::{Turn, Turns},
     },
 };
 
@@ -38,6 +39,7 @@ pub(super) struct Outlet {
     /// The time on `clock` when the outlet was last looked at.
     pub(super) now: Duration,
     pub(super) has_timer: bool,
+    turns: Turns,
     clock: RunningClock,
     /// For each worker that has not run yet, the thread that spawned it.
     starting: Vec<ThreadId>,
@@ -55,6 +57,7 @@ pub(super) struct Outlet {
 pub(super) struct ReadyBatch {
     pub(super) jobs: Vec<Job>,
     pub(super) connection: Arc<Connection>,
+    pub(super) turn: Turn,
     pub(super) patience: Patience,
     /// All of a pool's connections are busy while this batch is in flight.
     pub(super) uses_last_connection: bool,
@@ -76,6 +79,7 @@ impl Outlet {
             connections: Connections::new(server.clone(), probed),
             now: Duration::ZERO,
             has_timer: false,
+            turns: Turns::default(),
             clock: RunningClock::new(timeout),
             starting: Vec::new(),
             last_batch_size: 0,
@@ -150,6 +154,7 @@ impl Outlet {
         }
         self.last_batch_size = jobs.len();
         let batch = ReadyBatch {
+            turn: self.turns.next(&claim.connection, &jobs),
             jobs,
             connection: claim.connection,
             patience: departure.patience,
@@ -172,6 +177,7 @@ impl Outlet {
     pub(super) fn restart(&mut self) -> Vec<Job> {
         self.queue_id = random_id();
         self.connections.release_all();
+        self.turns = Turns::default();
         let next = self.queue.successor(self.now);
         std::mem::replace(&mut self.queue, next).expire(self.now, Duration::MAX)
     }

@@ -155,11 +155,14 @@ impl Worker {
         Some(batch)
     }
 
-    async fn send(&self, ReadyBatch { jobs, connection, patience, .. }: ReadyBatch) -> Ending {
+    async fn send(
+        &self,
+        ReadyBatch { jobs, connection, turn, patience, .. }: ReadyBatch,
+    ) -> Ending {
         let node = &self.node;
         let probe_key = jobs.first().map_or_else(Key::everyone, Job::probe_key);
         let host = WorkerHost { worker: self, probe_key };
-        let mut exchange = Exchange::new(&node.server, &connection, jobs, patience, &host);
+        let mut exchange = Exchange::new(&node.server, &connection, turn, jobs, patience, &host);
 
         // The breaker opens before any caller hears of the failure.
         match exchange.run().await {

@@ -339,6 +339,29 @@ async fn check_does_not_overtake_a_block_that_waits_for_the_same_new_connection(
 }
 
 #[tokio::test]
+async fn check_does_not_overtake_a_block_that_is_in_flight_from_before_an_outage() {
+    let (redis, login) = (Redis::start(), rule("9/hour").with_lockout(ms(HOUR)).unwrap());
+    let Instance { proxy, limiter } = Instance::new(&redis, on(&clock())).await;
+    assert_eq!(denial(&limiter, &login).await, None);
+    proxy.set(Mode::ForgetOpen);
+    assert!(limiter.block(&login, "alice", ms(HOUR)).now_or_never().is_none());
+    settle_tasks().await;
+
+    // Another runtime meets an outage on a connection of its own.
+    redis.exec("CONFIG SET maxmemory 1");
+    let other = limiter.clone();
+    let ask = move || {
+        tokio::runtime::Runtime::new()
+            .unwrap()
+            .block_on(async { tokio::spawn(async move { other.health().await }).await.unwrap() })
+    };
+    tokio::task::spawn_blocking(ask).await.unwrap().unwrap_err();
+    redis.exec("CONFIG SET maxmemory 0");
+    recovered(&limiter, "bob").await;
+    assert_eq!(denial(&limiter, &login).await, Some(Denial::Blocked));
+}
+
+#[tokio::test]
 async fn remembered_denial_never_admits_when_the_clock_steps_back() {
     let (redis, clock, rule) = (Redis::start(), clock(), rule("1/500ms"));
     let Instance { proxy, limiter } =

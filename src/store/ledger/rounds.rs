@@ -201,11 +201,7 @@ impl Ledger {
         let ledger = self.clone();
         let (is_done, done) = mpsc::channel::<()>();
         let sending = async move {
-            for stripe in &ledger.stripes {
-                let mut stripe = stripe.lock();
-                let outboxes = stripe.accounts.values_mut().filter_map(|it| it.outbox.as_mut());
-                outboxes.for_each(|outbox| outbox.start_over());
-            }
+            ledger.start_over();
             while Round::run(&ledger).await.has_met_live_server
                 && ledger.unconfirmed.load(SeqCst) > 0
             {

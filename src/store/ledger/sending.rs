@@ -115,6 +115,15 @@ impl Ledger {
         reply
     }
 
+    /// Stops relying on the sends that are in flight, so that their adjustments are sent again.
+    pub(crate) fn start_over(&self) {
+        for stripe in &self.stripes {
+            let mut stripe = stripe.lock();
+            let outboxes = stripe.accounts.values_mut().filter_map(|it| it.outbox.as_mut());
+            outboxes.for_each(|outbox| outbox.start_over());
+        }
+    }
+
     pub(super) fn sending_lock(&self, hash: u64) -> &Mutex<()> {
         &self.sending[hash as usize % SENDING_LOCKS]
     }

@@ -17,6 +17,8 @@ pub(crate) enum Mode {
     LoseReplies,
     /// Lets commands through, and keeps their replies until the mode changes.
     HoldReplies,
+    /// The connections that are open go silent for good, as behind a NAT gateway. New ones work.
+    ForgetOpen,
 }
 
 /// Stands between a limiter and a server on loopback, and fails as it is told to.
@@ -93,11 +95,14 @@ async fn relay(
     let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
         (client.split(), server.split());
     let mut cutting = mode.clone();
+    let mut forgetting = mode.clone();
+    let is_new = *mode.borrow() == Mode::ForgetOpen;
+    let forgotten = async { forgetting.wait_for(|mode| *mode == Mode::ForgetOpen).await.map(drop) };
     let replies = async {
         let mut buffer = vec![0; 1 << 16];
         while let Ok(length @ 1..) = from_server.read(&mut buffer).await {
             let now = *mode.wait_for(|mode| *mode != Mode::HoldReplies).await.ok()?;
-            (now == Mode::Pass).then_some(())?;
+            matches!(now, Mode::Pass | Mode::ForgetOpen).then_some(())?;
             rename_ports(&mut buffer[..length], &renamed);
             to_client.write_all(&buffer[..length]).await.ok()?;
         }
@@ -106,6 +111,7 @@ async fn relay(
     tokio::select! {
         biased;
         _ = async { cutting.wait_for(|mode| *mode == Mode::Cut).await.map(drop) } => None,
+        _ = forgotten, if !is_new => std::future::pending().await,
         _ = tokio::io::copy(&mut from_client, &mut to_server) => None,
         ended = replies => ended,
     }

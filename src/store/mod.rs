@@ -75,7 +75,15 @@ pub(crate) enum Reply {
 }
 
 /// An answer that is still to come, with how much of its deadline was left.
-pub(crate) struct QueuedAnswer(oneshot::Receiver<(Answer, Duration)>);
+pub(crate) struct QueuedAnswer(oneshot::Receiver<Answered>);
+
+struct Answered {
+    answer: Answer,
+    time_left: Duration,
+    /// The request's memory goes back to be freed by the caller. An allocator is slow to take a whole
+    /// batch's at once, from another thread.
+    _emptied: Request,
+}
 
 /// The outcomes of a charge or peek, less those of shadow rules that could not be read.
 pub(crate) type Answer = Result<Vec<Outcome>, Failure>;
@@ -134,7 +142,9 @@ impl Future for QueuedAnswer {
         // Every job answers, at the latest when it is dropped.
         let lost =
             |_| (Err(Failure::new(runtime_ended(), Request::default(), false)), Duration::ZERO);
-        Pin::new(&mut self.0).poll(cx).map(|answer| answer.unwrap_or_else(lost))
+        Pin::new(&mut self.0)
+            .poll(cx)
+            .map(|it| it.map_or_else(lost, |it| (it.answer, it.time_left)))
     }
 }
 
@@ -147,7 +157,7 @@ impl Future for Reply {
             Self::Queued(answer, inline) => {
                 if inline.as_mut().is_some_and(|sending| sending.poll_unpin(cx).is_pending()) {
                     // Until the call ends only it can answer, so it alone needs to wake this task.
-                    return answer.0.try_recv().map_or(Poll::Pending, |(it, _)| Poll::Ready(it));
+                    return answer.0.try_recv().map_or(Poll::Pending, |it| Poll::Ready(it.answer));
                 }
                 answer.poll_unpin(cx).map(|(answer, _time_left)| answer)
             }

@@ -8,7 +8,7 @@ use crate::{
     algorithm::script,
     model::{Algorithm, Check, Error, Key, Lockout, Outcome, Request},
     store::{
-        Action, Answer, Failure, QueuedAnswer,
+        Action, Answer, Answered, Failure, QueuedAnswer,
         ledger::{IdempotencyKey, Ticket},
         redis::{connect::sharding::Grouping, errors},
         runtime_ended,
@@ -55,7 +55,7 @@ pub(crate) struct Job {
     /// The caller has been told of a timeout, and now waits only to learn what Redis did.
     has_timed_out: bool,
     /// Takes the answer and the time that was left. `None` once the job has been answered.
-    answer: Option<oneshot::Sender<(Answer, Duration)>>,
+    answer: Option<oneshot::Sender<Answered>>,
 }
 
 impl Job {
@@ -162,8 +162,14 @@ impl Job {
 
     pub(crate) fn answer(&mut self, answer: Answer, now: Duration) {
         if let Some(sender) = self.answer.take() {
+            let time_left = self.deadline.saturating_sub(now);
+            let _emptied = if self.request.is_empty() {
+                std::mem::take(&mut self.request)
+            } else {
+                Request::default()
+            };
             // The caller may have left.
-            let _ = sender.send((answer, self.deadline.saturating_sub(now)));
+            let _ = sender.send(Answered { answer, time_left, _emptied });
         }
     }
 }

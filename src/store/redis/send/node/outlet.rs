@@ -118,10 +118,11 @@ impl Outlet {
         if self.queue.calls_in_flight() > 0 { self.now - self.silent_since } else { Duration::ZERO }
     }
 
-    pub(super) fn push(&mut self, job: Job, now: Instant) {
+    /// Brings [`now`](Self::now) up to date for a job that comes, and gives it.
+    pub(super) fn time_of_arrival(&mut self, now: Instant) -> Duration {
         let time = if self.is_idle() { self.clock.resume(now) } else { self.clock.time_at(now) };
         self.now = self.now.max(time);
-        self.queue.push(job, self.now);
+        self.now
     }
 
     /// Counts a worker as spawned by this thread, whose id is returned, unless it has one starting.

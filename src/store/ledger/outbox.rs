@@ -89,6 +89,11 @@ impl Outbox {
         self.next < self.len()
     }
 
+    /// The check of the first adjustment, if that is on its way.
+    pub(super) fn in_flight(&self) -> Option<&Check> {
+        self.adjustments.front().filter(|_| self.next > 0).map(|adjustment| &adjustment.check)
+    }
+
     pub(super) fn push(&mut self, adjustment: Adjustment) -> &mut Adjustment {
         if self.adjustments.is_empty() {
             // Most accounts never have a second.

@@ -201,7 +201,7 @@ impl Ledger {
         let ledger = self.clone();
         let (is_done, done) = mpsc::channel::<()>();
         let sending = async move {
-            ledger.start_over();
+            ledger.start_over(|_| true);
             while Round::run(&ledger).await.has_met_live_server
                 && ledger.unconfirmed.load(SeqCst) > 0
             {

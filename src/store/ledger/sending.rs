@@ -115,12 +115,19 @@ impl Ledger {
         reply
     }
 
-    /// Stops relying on the sends that are in flight, so that their adjustments are sent again.
-    pub(crate) fn start_over(&self) {
+    /// Stops relying on the sends that are in flight to servers in such a condition, so that their
+    /// adjustments are sent again.
+    pub(crate) fn start_over(&self, is_meant: impl Fn(Condition) -> bool) {
         for stripe in &self.stripes {
-            let mut stripe = stripe.lock();
-            let outboxes = stripe.accounts.values_mut().filter_map(|it| it.outbox.as_mut());
-            outboxes.for_each(|outbox| outbox.start_over());
+            let first_in_flight = |it: &Account| Some(it.outbox.as_ref()?.in_flight()?.clone());
+            let checks =
+                Vec::from_iter(stripe.lock().accounts.values().filter_map(first_in_flight));
+            for check in checks.iter().filter(|check| is_meant(self.condition(check, None))) {
+                let _in_order = self.sending_lock(check.counter_hash).lock();
+                self.update(check.counter_hash, |account, _| {
+                    account.outbox.as_mut().map(|outbox| outbox.start_over())
+                });
+            }
         }
     }
 

@@ -406,7 +406,7 @@ async fn probe_until_back(node: Weak<Node>, probe_key: Key) {
                 node.state.lock().outlets.iter().any(|it| it.queue.is_overloaded(it.now));
             node.server.set_has_queue(was_flooded);
             // What is still in flight from before the outage may never arrive.
-            node.server.settings.ledger.start_over();
+            node.server.settings.ledger.start_over(|it| it == Condition::Down);
             node.set_outage(None);
             return;
         };

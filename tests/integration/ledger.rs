@@ -339,6 +339,33 @@ async fn check_does_not_overtake_a_block_that_waits_for_the_same_new_connection(
 }
 
 #[tokio::test]
+async fn check_does_not_overtake_a_block_on_a_connection_that_it_borrows() {
+    let (redis, login) = (Redis::start(), rule("9/hour").with_lockout(ms(HOUR)).unwrap());
+    // As under `#[tokio::main]`, this opens a connection that any runtime can borrow.
+    let connecting = on(&clock()).connect(redis.url());
+    let connect = || tokio::runtime::Runtime::new().unwrap().block_on(connecting).unwrap();
+    let limiter = std::thread::spawn(connect).join().unwrap();
+    let clients = || {
+        let id = |line: &str| line.split(' ').next().unwrap().replace("id=", "");
+        let list = redis.run::<String>("CLIENT LIST");
+        Vec::from_iter(list.lines().filter(|it| it.contains("cmd=eval")).map(id))
+    };
+    let lent = clients();
+    assert_eq!(lent.len(), 1);
+    let own = || clients().into_iter().find(|id| !lent.contains(id));
+    let is_in_use = async || denial(&limiter, &login).await.is_none() && own().is_some();
+    eventually("a connection of its own", is_in_use).await;
+    redis.exec(&format!("CLIENT KILL ID {}", own().unwrap()));
+    // A connection is tested before use only once it has been idle, in real time.
+    tokio::time::sleep(ms(5)).await;
+    settle_tasks().await;
+
+    assert!(limiter.block(&login, "alice", ms(HOUR)).now_or_never().is_none());
+    tokio::task::yield_now().await;
+    assert_eq!(denial(&limiter, &login).await, Some(Denial::Blocked));
+}
+
+#[tokio::test]
 async fn check_does_not_overtake_a_block_that_is_in_flight_from_before_an_outage() {
     let (redis, login) = (Redis::start(), rule("9/hour").with_lockout(ms(HOUR)).unwrap());
     let Instance { proxy, limiter } = Instance::new(&redis, on(&clock())).await;

@@ -77,8 +77,12 @@ impl Connections {
     }
 
     /// `None` if the jobs must wait, because they have to follow calls on two connections.
-    pub(super) fn claim<'a>(&mut self, jobs: impl Iterator<Item = &'a Job>) -> Option<Claim> {
-        let borrowed = self.borrowed();
+    pub(super) fn claim(&mut self, jobs: &[Job]) -> Option<Claim> {
+        // If adjustments found the main connection closed only later, the next checks would borrow
+        // another and overtake them. So they are worth the test of its socket.
+        let has_adjustments = jobs.iter().any(|job| !job.action.is_decision());
+        let is_open = if has_adjustments { self.own[0].is_alive() } else { self.has_main_socket() };
+        let borrowed = if is_open { None } else { self.borrowed() };
         if borrowed.is_none() && self.in_flight.is_empty() && !self.server.connector.is_pool() {
             // One connection keeps its calls in order by itself, so nothing is recorded.
             return Some(Claim { id: 0, connection: self.main() });
@@ -111,9 +115,6 @@ impl Connections {
     }
 
     fn borrowed(&self) -> Option<Arc<Connection>> {
-        if self.own[0].has_socket() {
-            return None;
-        }
         let probed = self.probed.lock().upgrade().filter(|probed| probed.is_alive())?;
         self.own[0].connect_in_background();
         Some(probed)
@@ -160,9 +161,9 @@ impl Connections {
 }
 
 impl Counters {
-    fn of<'a>(jobs: impl Iterator<Item = &'a Job>) -> Self {
+    fn of(jobs: &[Job]) -> Self {
         let mut counters = Self {
-            all: SmallVec::with_capacity(jobs.size_hint().0),
+            all: SmallVec::with_capacity(jobs.len()),
             adjusted: Vec::new(),
             cleared: Vec::new(),
         };
@@ -178,8 +179,8 @@ impl Counters {
         counters
     }
 
-    /// Checks that run at the same time need no order among themselves. Nothing overtakes an
-    /// adjustment, and a reset overtakes nothing that is in flight.
+    /// Checks that run at the same time need no order among themselves. Anything follows an
+    /// adjustment of its counter, and a reset follows whatever is in flight on its own.
     fn must_follow(&self, earlier: &Self) -> bool {
         let touches = |adjusted: &[u64], all: &[u64]| adjusted.iter().any(|it| all.contains(it));
         touches(&self.cleared, &earlier.all) || touches(&earlier.adjusted, &self.all)

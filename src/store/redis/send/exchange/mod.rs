@@ -185,7 +185,8 @@ impl<'a> Exchange<'a> {
                 self.beat();
                 return result.map_err(Interruption::Outage);
             }
-            if self.finds_silence(started) {
+            // Until its turn, the batch waits for this process and not for the server.
+            if self.turn.has_come() && self.finds_silence(started) {
                 return Err(Interruption::Outage(self.connection.explain_silence(timeout)));
             }
             self.time_out_on_slow_server();
@@ -211,7 +212,7 @@ impl<'a> Exchange<'a> {
         self.calls.iter_mut().flatten().for_each(|job| job.may_have_run = true);
         let mut turn = Some(std::mem::take(&mut self.turn));
         let mut sending = pin!(send(connection, commands));
-        // The first poll hands the commands to the connection.
+        // The first poll queues the commands on the connection, unless its own queue is full.
         let replies = poll_fn(|cx| {
             let _turn = turn.take();
             sending.as_mut().poll(cx)

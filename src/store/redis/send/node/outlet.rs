@@ -145,7 +145,7 @@ impl Outlet {
     /// The next batch, if one is due and has a connection to go on.
     pub(super) fn take(&mut self) -> Option<(ReadyBatch, BatchInFlight)> {
         let (jobs, departure) = self.queue.take(self.now)?;
-        let Some(claim) = self.connections.claim(jobs.iter()) else {
+        let Some(claim) = self.connections.claim(&jobs) else {
             self.queue.finish(&departure, Timeliness::NoReply, self.now);
             jobs.into_iter().for_each(|job| self.queue.put_back(job));
             return None;

@@ -184,7 +184,7 @@ impl Fleet<'_> {
                 let (until, delivery) = (self.now + span, self.delivery(at, counter));
                 self.model.blocks.push(Block {
                     instance: at,
-                    counter,
+                    counter: self.stored(counter),
                     until,
                     is_sure: true,
                     delivery,

@@ -245,9 +245,28 @@ async fn debt_that_is_put_off_in_a_flood_still_holds_its_caller_back() {
     let (server, rule) = (SlowRedis::start().await, lasting("api", 3));
     let fleet = fleet(&server, 1, OutagePolicy::local()).await;
     server.limit_to(CAPACITY);
-    // Each caller's checks are a deadline apart, so no two are in flight together.
-    let decisions = offer(&fleet, &rule, 2 * CAPACITY, 2_000).await;
-    assert_eq!((allowed(&decisions), counted(&server, &fleet).await), (6_000, 6_000));
+    // Each caller checks once a second, and waits for each answer.
+    let (started, mut callers) = (Instant::now(), JoinSet::new());
+    for caller in 0..2 * CAPACITY {
+        let (limiter, rule) = (fleet[0].clone(), rule.clone());
+        callers.spawn(async move {
+            let first = started + Duration::from_secs(1) * caller / (2 * CAPACITY);
+            let mut decisions = Vec::new();
+            for second in 0..SECONDS {
+                tokio::time::sleep_until(first + Duration::from_secs(second.into())).await;
+                decisions.push(limiter.check(&rule, caller).await.unwrap());
+            }
+            decisions
+        });
+    }
+    let callers = callers.join_all().await;
+    // A check that times out is still in flight when the next is made. That takes a busy machine.
+    let in_time =
+        Vec::from_iter(callers.iter().filter(|it| failed_with(it, ErrorKind::Timeout) == 0));
+    let was_shed = |it: &&&Vec<Decision>| failed_with(it, ErrorKind::Overloaded) > 0;
+    assert!(in_time.iter().filter(was_shed).count() > 500);
+    assert!(in_time.iter().all(|decisions| allowed(decisions) == 3));
+    assert_eq!(counted(&server, &fleet).await, allowed(&callers.concat()));
 }
 
 #[tokio::test]

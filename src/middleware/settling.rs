@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     limiter::{Adjusting, Charge, Covered, Hold},
-    model::{Check, Decision, Outcome, RealCost},
+    model::{Check, Decision, RealCost},
 };
 
 /// The longest that the last bytes of a body are kept back for its trailers.
@@ -79,12 +79,8 @@ impl Settling {
     ) -> Option<Box<Self>> {
         let may_change =
             |check: &Check| check.rule.real_cost().is_some() || config.may_refund(&check.rule);
-        let outcomes = decision.map_or(&[][..], Decision::outcomes);
-        if covered.is_empty() && !outcomes.iter().map(Outcome::check).any(may_change) {
-            return None;
-        }
         let mut open = Vec::new();
-        for (index, outcome) in outcomes.iter().enumerate() {
+        for (index, outcome) in decision.map_or(&[][..], Decision::outcomes).iter().enumerate() {
             if may_change(&outcome.check)
                 && let Some(Some(charge)) = config.limiter.charges_of(decision?).get(index)
             {

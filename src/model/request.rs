@@ -35,9 +35,6 @@ impl Request {
 
     /// Adds a check for each [twin](super::Key::twins) of a key, and gives whether there were any.
     pub(crate) fn add_twins(&mut self) -> bool {
-        if self.iter().all(|check| check.key.twins().is_empty()) {
-            return false;
-        }
         let mut twins = Vec::new();
         for check in self.iter_mut().filter(|check| !check.key.twins().is_empty()) {
             for key in check.key.replace_twins(Vec::new()) {
@@ -45,8 +42,9 @@ impl Request {
                 twins.push(Check { counter_hash, key, ..check.clone() });
             }
         }
+        let has_twins = !twins.is_empty();
         self.append(&mut twins);
-        true
+        has_twins
     }
 
     pub(crate) fn check_anchors(&self) -> Result<(), Error> {

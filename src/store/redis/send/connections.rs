@@ -179,8 +179,8 @@ impl Counters {
         counters
     }
 
-    /// Checks that run at the same time need no order among themselves. Anything follows an
-    /// adjustment of its counter, and a reset follows whatever is in flight on its own.
+    /// Checks that run at the same time need no order among themselves. Any job follows an
+    /// adjustment of its counter, and a reset follows any job on its counter.
     fn must_follow(&self, earlier: &Self) -> bool {
         let touches = |adjusted: &[u64], all: &[u64]| adjusted.iter().any(|it| all.contains(it));
         touches(&self.cleared, &earlier.all) || touches(&earlier.adjusted, &self.all)

@@ -56,14 +56,15 @@ impl Lane {
 }
 
 impl Lanes {
-    /// The lane of `job`, and its place there.
-    pub(super) fn place_for(&mut self, job: &Job) -> (&mut VecDeque<Job>, usize) {
+    #[inline]
+    pub(super) fn push(&mut self, job: Job) {
         let index = self.index_for(job.lane());
         let waiting = &mut self.lanes[index].waiting;
-        let is_before = |other: &Job| other.deadline <= job.deadline;
-        let is_last = waiting.back().is_none_or(is_before);
-        let place = if is_last { waiting.len() } else { waiting.partition_point(is_before) };
-        (waiting, place)
+        if waiting.back().is_none_or(|last| last.deadline <= job.deadline) {
+            waiting.push_back(job);
+        } else {
+            waiting.insert(waiting.partition_point(|other| other.deadline <= job.deadline), job);
+        }
     }
 
     fn index_for(&mut self, id: u64) -> usize {

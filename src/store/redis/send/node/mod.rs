@@ -155,8 +155,7 @@ impl Node {
         let checks: usize = state.outlets.iter().map(|outlet| outlet.queue.checks()).sum();
         let outlet = self.open_outlet(&mut state, &runtime);
         let is_lone = may_go_inline && outlet.expects_lone_check();
-        let now = outlet.time_of_arrival(Instant::now());
-        outlet.queue.push(job, now);
+        outlet.push(job, Instant::now());
         if is_decision && checks >= self.server.settings.max_queue {
             let longest = state.outlets.iter_mut().max_by_key(|outlet| outlet.queue.checks());
             let surplus = longest.and_then(|outlet| outlet.queue.shed_one(outlet.now));

@@ -118,11 +118,10 @@ impl Outlet {
         if self.queue.calls_in_flight() > 0 { self.now - self.silent_since } else { Duration::ZERO }
     }
 
-    /// Brings [`now`](Self::now) up to date for a job that comes, and gives it.
-    pub(super) fn time_of_arrival(&mut self, now: Instant) -> Duration {
+    pub(super) fn push(&mut self, job: Job, now: Instant) {
         let time = if self.is_idle() { self.clock.resume(now) } else { self.clock.time_at(now) };
         self.now = self.now.max(time);
-        self.now
+        self.queue.push(job, self.now);
     }
 
     /// Counts a worker as spawned by this thread, whose id is returned, unless it has one starting.

@@ -145,25 +145,20 @@ impl Queue {
         job.arrival = self.arrivals;
         job.has_waited_elsewhere = job.deadline < self.timeout;
         job.deadline += now;
-        let (list, place) = self.make_place(&job);
-        list.insert(place, job);
+        self.put_back(job);
     }
 
     /// Gives a job that has not run its old place.
+    #[inline]
     pub(super) fn put_back(&mut self, job: Job) {
-        let (list, place) = self.make_place(&job);
-        list.insert(place, job);
-    }
-
-    /// Counts `job` as waiting, and says where it goes. A job is large, so it is moved only once.
-    fn make_place(&mut self, job: &Job) -> (&mut VecDeque<Job>, usize) {
         self.len += 1;
         self.weight += job.weight;
         if job.action.is_decision() {
-            return self.lanes.place_for(job);
+            self.lanes.push(job);
+        } else {
+            let place = self.adjustments.partition_point(|other| other.arrival < job.arrival);
+            self.adjustments.insert(place, job);
         }
-        let place = self.adjustments.partition_point(|other| other.arrival < job.arrival);
-        (&mut self.adjustments, place)
     }
 
     pub(super) fn is_due(&self, now: Duration) -> bool {
